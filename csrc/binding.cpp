@@ -1,0 +1,55 @@
+// The Python module KAN_MODULE: one function per KAN_EXPORT linked into it. It uses only Python's
+// stable ABI and nothing of torch, so one build serves every version of both.
+#include "binding.h"
+
+#include <Python.h>
+
+#define KAN_JOIN(a, b) a##b
+#define KAN_INIT(name) KAN_JOIN(PyInit_, name)
+#define KAN_QUOTE(name) #name
+#define KAN_NAME(name) KAN_QUOTE(name)
+
+namespace {
+
+PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
+  const auto* kernel = static_cast<const kan::Export*>(PyCapsule_GetPointer(capsule, nullptr));
+  if (count != kernel->field_count) {
+    return PyErr_Format(PyExc_TypeError, "%s takes %d integers, got %zd", kernel->name,
+                        kernel->field_count, count);
+  }
+  int64_t fields[kan::kMaxFields];
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    fields[i] = arguments[i] == Py_None ? 0 : PyLong_AsLongLong(arguments[i]);
+  }
+  if (PyErr_Occurred()) return nullptr;
+
+  PyThreadState* state = PyEval_SaveThread();
+  const char* error = kernel->run(fields);
+  PyEval_RestoreThread(state);
+  if (error) return PyErr_Format(PyExc_RuntimeError, "%s: %s", kernel->name, error);
+  Py_RETURN_NONE;
+}
+
+int add_kernels(PyObject* module) {
+  for (const kan::Export* kernel = kan::Export::first; kernel; kernel = kernel->next) {
+    // A function refers to its definition for as long as the process lives.
+    auto* definition = new PyMethodDef{
+        kernel->name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)), METH_FASTCALL,
+        nullptr};
+    PyObject* capsule = PyCapsule_New(const_cast<kan::Export*>(kernel), nullptr, nullptr);
+    PyObject* function = capsule ? PyCFunction_New(definition, capsule) : nullptr;
+    const int status = function ? PyModule_AddObjectRef(module, kernel->name, function) : -1;
+    Py_XDECREF(function);
+    Py_XDECREF(capsule);
+    if (status < 0) return status;
+  }
+  return 0;
+}
+
+PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(add_kernels)}, {0, nullptr}};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, KAN_NAME(KAN_MODULE), nullptr, 0, nullptr, slots,
+                          nullptr, nullptr, nullptr};
+
+}  // namespace
+
+PyMODINIT_FUNC KAN_INIT(KAN_MODULE)() { return PyModuleDef_Init(&definition); }
