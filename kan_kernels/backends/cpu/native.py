@@ -1,0 +1,43 @@
+"""The compiled module for this processor, and how tensors are handed to it."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kan_kernels.backends.cpu import ABSENCE
+
+_SUPPORTED = {"AVX2": ("baseline", "avx2"), "AVX512": ("baseline", "avx2", "avx512")}
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this processor runs, the best last. `ATEN_CPU_CAPABILITY` can lower it."""
+    return _SUPPORTED.get(torch.backends.cpu.get_cpu_capability(), ("baseline",))
+
+
+def load(instruction_set: str) -> ModuleType:
+    return importlib.import_module(f"kan_kernels._cpu_{instruction_set}")
+
+
+module: Any = None if ABSENCE else load(instruction_sets()[-1])
+
+
+def dense(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
+    """The tensors as the kernels read them. Keep the list while its addresses are in use."""
+    return [
+        t if t is None or (t.dtype is dtype and t.is_contiguous()) else t.to(dtype).contiguous()
+        for t in tensors
+    ]
+
+
+def addresses(tensors: list[Any]) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def in_dtypes_of(gradients: list[Any], inputs: tuple[Any, ...]) -> list[Tensor | None]:
+    return [
+        gradient if gradient is None or gradient.dtype is like.dtype else gradient.to(like.dtype)
+        for gradient, like in zip(gradients, inputs, strict=True)
+    ]

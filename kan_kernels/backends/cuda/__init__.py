@@ -1,0 +1,11 @@
+from torch import Tensor
+
+ABSENCE: str | None = "it has no kernels"
+
+
+def decline(op: str, x: Tensor, weights: Tensor) -> str | None:
+    return ABSENCE
+
+
+def beats_triton(op: str, x: Tensor, weights: Tensor) -> bool:
+    return False

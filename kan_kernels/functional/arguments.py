@@ -1,0 +1,110 @@
+"""What every layer's function does around its op: checks, leading dimensions and autocast."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+def check_float(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    if value.dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{name} must be float32, float64, bfloat16 or float16, got dtype {value.dtype}"
+        )
+
+
+def check_like(name: str, value: Tensor, shape: tuple[int, ...], weights: Tensor) -> None:
+    """Check a parameter's shape, and that it has the dtype and device of the main `weights`."""
+    if not isinstance(value, Tensor) or value.dtype is not weights.dtype:
+        check_float(name, value)
+        raise TypeError(f"{name} has dtype {value.dtype}, but the other weights {weights.dtype}")
+    if value.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
+    if not (value.is_cpu and weights.is_cpu):
+        check_device(name, value, weights)
+
+
+def check_device(name: str, value: Tensor, weights: Tensor) -> None:
+    if value.device != weights.device:
+        raise ValueError(f"{name} is on device {value.device}, but the weights on {weights.device}")
+
+
+def check_width(x: Tensor, in_features: int) -> None:
+    if x.dim() == 0 or x.size(-1) != in_features:
+        got = f"{x.size(-1)} features" if x.is_nested else f"shape {tuple(x.shape)}"
+        raise ValueError(f"x must have {in_features} features in its last dimension, got {got}")
+
+
+def run_layer(
+    on_rows: Callable[..., Tensor],
+    x: Tensor,
+    in_features: int,
+    weights: tuple[Any, ...],
+    *settings: Any,
+) -> Tensor:
+    """Check x, and return `on_rows(rows, *weights, *settings)` with x's leading dimensions.
+
+    Under autocast the weights take the autocast dtype, and the output with them. The rows stay as
+    they are, or become float32: rounding them would move samples between a fine grid's intervals.
+    """
+    main = weights[0]
+    if not check_input(x, in_features, main):
+        return map_rows(on_rows, x, *weights, *settings)
+    dtype = torch.get_autocast_dtype(x.device.type)
+    weights = tuple(None if weight is None else weight.to(dtype) for weight in weights)
+    with without_autocast(x):
+        return map_rows(on_rows, x if x.dtype is dtype else x.float(), *weights, *settings)
+
+
+def check_input(x: Tensor, in_features: int, weights: Tensor) -> bool:
+    """Check that x suits a layer's `weights`, and tell whether autocast applies to them."""
+    same_dtype = isinstance(x, Tensor) and x.dtype is weights.dtype
+    if not same_dtype:
+        check_float("x", x)
+    check_width(x, in_features)
+    if not (x.is_cpu and weights.is_cpu):
+        check_device("x", x, weights)
+    if _is_autocast(x) and torch.float64 not in (x.dtype, weights.dtype):
+        return True
+    if not same_dtype:
+        raise TypeError(
+            f"x has dtype {x.dtype}, but the weights {weights.dtype}: convert one with .to()"
+        )
+    return False
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if _is_autocast(x) else nullcontext()
+
+
+def map_rows(on_rows: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
+    """Apply a function of `(batch, in)` rows to `(..., in)`, nested tensors included."""
+    if x.is_nested:
+        return _map_nested(on_rows, x, arguments)
+    if x.dim() == 2:
+        return on_rows(x, *arguments)
+    y = on_rows(x.reshape(-1, x.shape[-1]), *arguments)
+    return y.view(x.shape[:-1] + y.shape[1:])
+
+
+def _map_nested(on_rows: Callable[..., Tensor], x: Any, arguments: tuple[Any, ...]) -> Tensor:
+    if x.layout is torch.jagged:
+        values = map_rows(on_rows, x.values(), *arguments)
+        return torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths())
+    parts = x.unbind()
+    y = map_rows(on_rows, torch.cat(parts), *arguments)
+    return torch.nested.as_nested_tensor(list(y.split([len(part) for part in parts])))
+
+
+def _is_autocast(x: Tensor) -> bool:
+    return (
+        torch._C._is_any_autocast_enabled()
+        and not x.is_meta
+        and torch.is_autocast_enabled(x.device.type)
+    )

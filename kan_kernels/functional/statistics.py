@@ -1,0 +1,70 @@
+"""What each edge does over a batch, and the sparsity penalty made from that."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kan_kernels.backends.choice import choose
+from kan_kernels.backends.options import SILU, EdgeOptions, compute_dtype
+from kan_kernels.backends.reference import edge_sums as reference_sums
+from kan_kernels.functional.activations import FUSED, Activation, activate
+from kan_kernels.functional.arguments import check_input, without_autocast
+from kan_kernels.functional.splines import basis_kind, check_spline_weights
+from kan_kernels.ops.edge_sums import edge_sums
+
+
+class EdgeStatistics(NamedTuple):
+    """Each is `(in, out)`, in at least float32."""
+
+    mean_abs: Tensor  # the mean of |φ(x)| over the batch
+    mean: Tensor
+    std: Tensor  # without Bessel's correction
+
+
+def edge_statistics(
+    x: Tensor,
+    knots: Tensor,
+    coefficients: Tensor,
+    spline_scale: Tensor | None = None,
+    base_weight: Tensor | None = None,
+    *,
+    base_activation: Activation = "silu",
+    outside: str = "linear",
+) -> EdgeStatistics:
+    """Differentiable statistics of every edge of `kan_linear` over all rows of `(..., in)`."""
+    degree = check_spline_weights(knots, coefficients, spline_scale, base_weight)
+    check_input(x, knots.shape[0], coefficients)
+    rows = x.reshape(-1, x.shape[-1])
+    if rows.shape[0] == 0:
+        raise ValueError(f"x must have at least one row, got shape {tuple(x.shape)}")
+    fused = FUSED.get(base_activation) if isinstance(base_activation, str) else None
+    options = EdgeOptions(basis_kind(outside), degree, SILU if fused is None else fused)
+    unfused = fused is None and base_weight is not None
+    activation = partial(activate, base_activation) if unfused else None
+    obstacle = "only the silu and identity activations are fused" if unfused else None
+    backend = choose("edge_sums", rows, coefficients, knots, obstacle)
+    weights = (knots.to(compute_dtype(x.dtype)), coefficients, spline_scale, base_weight)
+
+    with without_autocast(x):
+        with torch.no_grad():
+            centre = rows.mean(0, keepdim=True)
+            pivot = reference_sums.values(options, centre, *weights, activation)[0].detach()
+        if unfused:
+            sums = reference_sums.forward(options, rows, *weights, pivot, activation)
+        else:
+            sums = edge_sums(backend, options, rows, *weights, pivot)
+    mean_abs, shift, mean_square = (sums / rows.shape[0]).unbind()
+    variance = mean_square - shift.square()
+    flat = variance <= 0  # the square root's slope is infinite there
+    std = variance.masked_fill(flat, 1).sqrt().masked_fill(flat, 0)
+    return EdgeStatistics(mean_abs, pivot + shift, std)
+
+
+def sparsity_penalty(scores: Tensor, lamb_l1: float = 1.0, lamb_entropy: float = 2.0) -> Tensor:
+    """`lamb_l1 · Σ scores + lamb_entropy · H`, where H is the entropy of the scores' shares."""
+    tiny = torch.finfo(scores.dtype).tiny ** 0.25  # keeps gradients finite at a score of zero
+    total = scores.sum()
+    shares = scores / (total + tiny)
+    return lamb_l1 * total - lamb_entropy * (shares * (shares + tiny).log()).sum()

@@ -1,0 +1,214 @@
+"""The KAN layer."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from kan_kernels.backends.options import compute_dtype
+from kan_kernels.functional.activations import Activation, check_activation
+from kan_kernels.functional.splines import basis_kind, check_spline_order, kan_linear
+from kan_kernels.functional.statistics import EdgeStatistics, edge_statistics, sparsity_penalty
+from kan_kernels.layers.base import Device, FusedLayer, empty_parameter, finite_range, positive_int
+from kan_kernels.layers.knots import check_knots, data_knots, even_knots, subdivided_knots
+from kan_kernels.layers.refit import refit
+from kan_kernels.layers.samples import sample_rows
+
+_RECTIFIER_GAIN = 1.6  # SiLU, ReLU, GELU and tanh all shrink a standard normal by about this
+
+
+class FusedKANLayer(FusedLayer):
+    """A learnable spline on every edge, in the place of an `nn.Linear`.
+
+    `y[o] = bias[o] + Σ_i base_weight[i,o] · base_activation(x[i])
+                    + spline_scale[i,o] · Σ_c coefficients[i,c,o] · B_c(x[i])`
+
+    Args:
+        grid_size: the number of intervals G in `grid_range`.
+        spline_order: the degree k, from 1 to 5.
+        base_activation: a name such as "silu" or "identity", a callable, or None for no base
+            branch.
+        outside: beyond the grid, "linear" continues each spline's tangent, and "taper" fades it to
+            zero over k more intervals.
+    """
+
+    knots: Tensor
+    base_weight: nn.Parameter | None
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        grid_size: int = 5,
+        spline_order: int = 3,
+        grid_range: tuple[float, float] = (-1.0, 1.0),
+        base_activation: Activation = "silu",
+        outside: str = "linear",
+    ) -> None:
+        super().__init__(in_features, out_features, dtype)
+        self.grid_size = positive_int("grid_size", grid_size)
+        self.spline_order = check_spline_order(spline_order)
+        self.grid_range = finite_range("grid_range", grid_range)
+        check_activation(base_activation)
+        self.base_activation = base_activation
+        basis_kind(outside)
+        self.outside = outside
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return empty_parameter(*shape, device=device, dtype=dtype)
+
+        edges = (self.in_features, self.out_features)
+        count = self.grid_size + self.spline_order
+        self.coefficients = parameter(self.in_features, count, self.out_features)
+        self.spline_scale = parameter(*edges)
+        self.register_parameter(
+            "base_weight", None if base_activation is None else parameter(*edges)
+        )
+        self.register_parameter("bias", parameter(self.out_features) if bias else None)
+        knots_shape = (self.in_features, count + self.spline_order + 1)
+        knots_dtype = compute_dtype(self.coefficients.dtype)
+        self.register_buffer("knots", torch.empty(knots_shape, device=device, dtype=knots_dtype))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Even knots over `grid_range`, and outputs about as large as a new `nn.Linear`'s."""
+        degree = self.spline_order
+        self.knots.copy_(even_knots(self.grid_size, degree, self.grid_range, self.knots.dtype))
+        bound = self.in_features**-0.5
+        noise = 0.25 * bound / self.grid_size  # the slope that it continues outside stays small
+        self.coefficients.uniform_(-noise, noise)
+        self.spline_scale.fill_(1)
+        if self.base_weight is not None:
+            gain = 1 if self.base_activation == "identity" else _RECTIFIER_GAIN
+            self.base_weight.uniform_(-gain * bound, gain * bound)
+        else:  # the splines start as random straight lines instead
+            reach = 1 + (degree - 1) / self.grid_size
+            line = torch.linspace(-reach, reach, self.grid_size + degree).to(self.coefficients)
+            slopes = torch.empty_like(self.spline_scale).uniform_(-bound, bound)
+            self.coefficients += line[:, None] * slopes[:, None]
+        if self.bias is not None:
+            self.bias.uniform_(-bound, bound)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return kan_linear(
+            input,
+            self.knots,
+            self.coefficients,
+            self.spline_scale,
+            self.base_weight,
+            self.bias,
+            base_activation=self.base_activation,
+            outside=self.outside,
+        )
+
+    def edge_statistics(self, x: Tensor) -> EdgeStatistics:
+        """The mean of |φ|, and the mean and spread of φ, for every edge over the rows of x."""
+        weights = (self.knots, self.coefficients, self.spline_scale, self.base_weight)
+        return edge_statistics(
+            x, *weights, base_activation=self.base_activation, outside=self.outside
+        )
+
+    def sparsity_penalty(
+        self, x: Tensor, lamb_l1: float = 1.0, lamb_entropy: float = 2.0
+    ) -> Tensor:
+        """The L1 and entropy penalty on the edges' mean |φ(x)|; add a multiple to the loss."""
+        return sparsity_penalty(self.edge_statistics(x).mean_abs, lamb_l1, lamb_entropy)
+
+    @torch.no_grad()
+    def update_grid(self, x: Any, process_group: Any = None) -> None:
+        """Move the knots to the data `x` of shape `(..., in)`, and keep the function on it.
+
+        The parameters stay the same objects, so optimisers go on working. With a `process_group`,
+        every rank must call this, and all get the same result from their joint rows.
+        """
+        rows = sample_rows(x, self.in_features, self.coefficients, process_group)
+        knots = data_knots(rows, self.grid_size, self.spline_order, self.knots.dtype)
+        self.check_buffer("the knots for x", knots)
+        coefficients = refit(self.knots, _whole(self.coefficients), knots, rows, self.outside)
+        if process_group is not None:  # ranks may round differently
+            for tensor in (knots, coefficients):
+                dist.broadcast(tensor, group=process_group, group_src=0)
+        self.coefficients.copy_(_sharded_like(self.coefficients, coefficients))
+        self.knots.copy_(knots)
+
+    def refine(self, grid_size: int, x: Any = None) -> "FusedKANLayer":
+        """A new layer with `grid_size` intervals over the same range, and the same function.
+
+        That is exact when `grid_size` is a multiple of this layer's. Otherwise it is the closest
+        match at the data `x`, or over the whole grid without it.
+        """
+        grid_size = positive_int("grid_size", grid_size)
+        keep_margins = self.outside == "taper"  # there, the margins are part of the function
+        knots = subdivided_knots(self.knots.detach(), grid_size, self.spline_order, keep_margins)
+        return self.with_knots(knots, x)
+
+    def with_knots(self, knots: Tensor, x: Any = None) -> "FusedKANLayer":
+        """A new layer on `(in, G + 2k + 1)` knots that matches this one at `x`, or on its grid."""
+        degree = self.spline_order
+        if knots.dim() != 2 or len(knots) != self.in_features or knots.shape[1] < 2 * degree + 2:
+            raise ValueError(
+                f"knots must have shape ({self.in_features}, G + {2 * degree + 1}), "
+                f"got {tuple(knots.shape)}"
+            )
+        knots = knots.detach().to(self.knots, copy=True).contiguous()
+        self.check_buffer("knots", knots)
+        rows = None if x is None else sample_rows(x, self.in_features, self.coefficients)
+        coefficients = refit(self.knots, self.coefficients, knots, rows, self.outside)
+        layer = copy.deepcopy(self)
+        layer.grid_size = knots.shape[1] - 2 * degree - 1
+        layer.knots = knots
+        layer.coefficients = nn.Parameter(coefficients, self.coefficients.requires_grad)
+        return layer
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, **options: Any) -> "FusedKANLayer":
+        """A layer that starts as exactly `linear`: an identity base branch and zero splines."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
+        activation = options.pop("base_activation", "identity")
+        if activation != "identity":
+            raise ValueError(
+                f'only base_activation="identity" can equal an nn.Linear, got {activation!r}'
+            )
+        weight, bias = linear.weight, linear.bias
+        options = {"device": weight.device, "dtype": weight.dtype} | options
+        sizes = (linear.in_features, linear.out_features)
+        layer = cls(*sizes, bias is not None, base_activation="identity", **options)
+        with torch.no_grad():
+            layer.coefficients.zero_()
+            for own, value in ((layer.base_weight, weight), (layer.bias, bias)):
+                if own is not None:
+                    own.copy_(value.t()).requires_grad_(value.requires_grad)
+        return layer.train(linear.training)
+
+    def check_buffer(self, name: str, value: Tensor) -> None:
+        check_knots(name, value, self.spline_order)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{super().extra_repr()}, bias={self.bias is not None}, grid_size={self.grid_size}, "
+            f"spline_order={self.spline_order}, base_activation={self.base_activation!r}, "
+            f"outside={self.outside!r}"
+        )
+
+
+def _whole(parameter: Any) -> Tensor:
+    """All of a parameter that FSDP may have sharded."""
+    whole: Tensor = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+    return whole
+
+
+def _sharded_like(parameter: Any, whole: Tensor) -> Tensor:
+    if not hasattr(parameter, "full_tensor"):
+        return whole
+    from torch.distributed.tensor import distribute_tensor  # slow to import
+
+    return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)

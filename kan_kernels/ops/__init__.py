@@ -1,0 +1,1 @@
+"""Autograd and `torch.library` registration, written once for all back ends."""

@@ -1,0 +1,113 @@
+"""What makes a pair of kernels behave like a native torch operator.
+
+For `y = F(z)`, a back end gives F and the backward kernel `B(g, z) = J(z)ᵀ g`. An op adds two
+formulas, written with differentiable calls: `tangent(z, ż) = J(z) ż`, and `curvature(g, z, ż)`,
+the gradient of `g · J(z) ż` by z. A Hessian is symmetric, so these close both modes:
+
+    F in reverse: B            F forward: tangent
+    B in reverse: tangent for g, curvature for z
+    B forward:    B(ġ, z) + curvature
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from kan_kernels.backends.choice import kernels
+from kan_kernels.backends.tracing import is_plain_eager, is_transformed
+from kan_kernels.ops import autograd, library
+from kan_kernels.ops.call import Call, Needs, Tensors
+
+
+class FusedOp:
+    """Subclass it, and make one instance: that registers `torch.ops.kan_kernels.<name>`."""
+
+    name: ClassVar[str]  # also the name of its module in each back end
+    inputs: ClassVar[tuple[str, ...]]  # optional ones end in "?"
+    options_type: ClassVar[Callable[..., Any]]
+    reference: ClassVar[Callable[..., Tensor]]
+    row_inputs: ClassVar[int] = 1  # so many leading inputs have one row per sample
+    sums_rows: ClassVar[bool] = False  # whether the output sums over samples instead of having rows
+    keeps_output: ClassVar[bool] = False  # whether backward kernels take y after the inputs
+
+    def __init__(self) -> None:
+        self.forward_op, self.backward_op = library.register(self)
+
+    def empty_output(self, options: Any, *inputs: Any) -> Tensor:
+        """An uninitialised tensor of the output's shape and dtype."""
+        raise NotImplementedError
+
+    def tangent(self, call: Call, inputs: Tensors, directions: Tensors) -> Tensor:
+        """`J(z) ż`. A direction of None is zero; at least one is not None.
+
+        The default differentiates the reference: its pull-back is linear, and J is its transpose.
+        """
+        moved = tuple(direction is not None for direction in directions)
+        y, pull_back = _vjp(partial(type(self).reference, call.options), inputs, moved)
+        push_forward = torch.func.vjp(pull_back, torch.zeros_like(y))[1]
+        found: Tensor = push_forward(tuple(d for d in directions if d is not None))[0]
+        return found
+
+    def curvature(
+        self, call: Call, needs: Needs, grad: Tensor, inputs: Tensors, directions: Tensors
+    ) -> Tensors:
+        """The gradient of `grad · J(z) ż` by each needed input; None stands for zero."""
+        pull_back = _vjp(lambda *moved: self.tangent(call, moved, directions), inputs, needs)[1]
+        found = iter(pull_back(grad))
+        return [next(found) if needed else None for needed in needs]
+
+    def run_forward(self, call: Call, inputs: Tensors) -> Tensor:
+        y: Tensor = kernels(call.backend, self.name).forward(call.options, *inputs)
+        return y
+
+    def run_backward(self, call: Call, needs: Needs, grad: Tensor, saved: Tensors) -> Tensors:
+        found: Tensors = kernels(call.backend, self.name).backward(
+            call.options, needs, grad, *saved
+        )
+        return found
+
+    def __call__(self, backend: str, options: Any, *inputs: Tensor | None) -> Tensor:
+        """F, by the cheapest route that whatever surrounds the call can follow."""
+        y: Tensor
+        if backend == "reference":
+            return type(self).reference(options, *inputs)
+        if not torch.compiler.is_compiling():
+            call = Call(self, backend, options)
+            if is_transformed():
+                y = autograd.TransformedForward.apply(*inputs, call)
+                return y
+            if is_plain_eager(inputs):
+                if not torch.is_grad_enabled():
+                    return self.run_forward(call, inputs)
+                y = autograd.apply_eager_forward(*inputs, call)
+                return y
+        y = self.forward_op(*inputs, list(options), backend)
+        return y
+
+    def gradients(self, call: Call, needs: Needs, grad: Tensor, saved: Tensors) -> Tensors:
+        """B, likewise. `saved` holds the inputs, then the output if the op keeps it."""
+        found: Tensors
+        if not torch.compiler.is_compiling():
+            if is_transformed():
+                found = autograd.TransformedBackward.apply(grad, *saved, call.asking(needs))
+                return found
+            if is_plain_eager((grad, *saved)):
+                if not torch.is_grad_enabled():
+                    return self.run_backward(call, needs, grad, saved)
+                found = autograd.apply_eager_backward(grad, *saved, call.asking(needs))
+                return found
+        return library.dispatch_backward(call.asking(needs), grad, saved)
+
+
+def _vjp(function: Callable[..., Tensor], inputs: Tensors, needs: Needs) -> Any:
+    """`torch.func.vjp` by the needed inputs alone."""
+    places = [place for place, needed in enumerate(needs) if needed]
+
+    def of_needed(*needed: Tensor) -> Tensor:
+        by_place = dict(zip(places, needed, strict=True))
+        return function(*(by_place.get(place, value) for place, value in enumerate(inputs)))
+
+    return torch.func.vjp(of_needed, *(inputs[place] for place in places))

@@ -1,0 +1,88 @@
+"""The back ends that this machine can run, and proof of which one did."""
+
+import contextlib
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+import torch
+
+import kan_kernels as kk
+from kan_kernels.backends import choice
+from kan_kernels.backends.cpu import native
+from kan_kernels.ops import fused_op
+
+GPU = "cuda" if torch.cuda.is_available() else None
+
+
+@contextlib.contextmanager
+def kernels_used():
+    """Collects the name of each back end whose kernels run, and poisons what they allocate."""
+    used = set()
+
+    def spy(name, op):
+        used.add(name)
+        return choice.kernels(name, op)
+
+    # In deterministic mode torch fills new tensors with NaN, so an unwritten output fails.
+    was_deterministic = torch._C._get_deterministic_algorithms()
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        with mock.patch.object(fused_op, "kernels", spy):
+            yield used
+    finally:
+        torch._C._set_deterministic_algorithms(was_deterministic)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    device: str = "cpu"
+    instruction_set: str | None = None
+
+    def __str__(self):
+        return f"{self.name}-{self.instruction_set}" if self.instruction_set else self.name
+
+    @property
+    def is_default(self):
+        return self.instruction_set in (None, native.instruction_sets()[-1])
+
+    @property
+    def is_interpreted(self):
+        return self.name == "triton" and self.device == "cpu"
+
+    def require(self, op, dtype, weights_shape=(1, 1, 1)):
+        """Skip the test where the back end says that it does not serve this."""
+        weights = torch.empty((), dtype=dtype, device=self.device).expand(weights_shape)
+        reason = choice.refusal(self.name, op, weights.new_empty(1, 1), weights)
+        if reason:
+            pytest.skip(reason)
+
+    @contextlib.contextmanager
+    def forced(self):
+        with contextlib.ExitStack() as stack:
+            if self.instruction_set:
+                module = native.load(self.instruction_set)
+                stack.enter_context(mock.patch.object(native, "module", module))
+            stack.enter_context(kk.use_backend(self.name))
+            yield
+
+    @contextlib.contextmanager
+    def running(self):
+        """Asserts that this back end's kernels, and no others, run inside."""
+        with kernels_used() as used:
+            yield
+        assert used == {self.name} - {"reference"}
+
+
+def _installed():
+    yield Target("reference")
+    if choice.BACKENDS["cpu"].ABSENCE is None:
+        yield from (Target("cpu", "cpu", name) for name in native.instruction_sets())
+    if choice.BACKENDS["triton"].ABSENCE is None:
+        yield Target("triton", GPU or "cpu")
+    if choice.BACKENDS["cuda"].ABSENCE is None and GPU:
+        yield Target("cuda", GPU)
+
+
+TARGETS = list(_installed())
