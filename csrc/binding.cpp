@@ -33,9 +33,9 @@ PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) 
 int add_kernels(PyObject* module) {
   for (const kan::Export* kernel = kan::Export::first; kernel; kernel = kernel->next) {
     // A function refers to its definition for as long as the process lives.
-    auto* definition = new PyMethodDef{
-        kernel->name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)), METH_FASTCALL,
-        nullptr};
+    auto* definition =
+        new PyMethodDef{kernel->name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)),
+                        METH_FASTCALL, nullptr};
     PyObject* capsule = PyCapsule_New(const_cast<kan::Export*>(kernel), nullptr, nullptr);
     PyObject* function = capsule ? PyCFunction_New(definition, capsule) : nullptr;
     const int status = function ? PyModule_AddObjectRef(module, kernel->name, function) : -1;
@@ -47,8 +47,15 @@ int add_kernels(PyObject* module) {
 }
 
 PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(add_kernels)}, {0, nullptr}};
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, KAN_NAME(KAN_MODULE), nullptr, 0, nullptr, slots,
-                          nullptr, nullptr, nullptr};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT,
+                          KAN_NAME(KAN_MODULE),
+                          nullptr,
+                          0,
+                          nullptr,
+                          slots,
+                          nullptr,
+                          nullptr,
+                          nullptr};
 
 }  // namespace
 

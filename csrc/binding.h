@@ -36,6 +36,6 @@ const char* run_with_fields(const int64_t* fields) {
 
 }  // namespace kan
 
-#define KAN_EXPORT(kernel, Arguments)                                         \
+#define KAN_EXPORT(kernel, Arguments)                                        \
   static const ::kan::Export kernel##_export(#kernel, sizeof(Arguments) / 8, \
                                              ::kan::run_with_fields<Arguments, kernel>)

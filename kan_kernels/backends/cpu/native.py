@@ -36,8 +36,11 @@ def addresses(tensors: list[Any]) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
-def in_dtypes_of(gradients: list[Any], inputs: tuple[Any, ...]) -> list[Tensor | None]:
+def as_needed(
+    gradients: list[Any], needs: tuple[bool, ...], inputs: tuple[Any, ...]
+) -> list[Tensor | None]:
+    """Only the gradients that were asked for, each in its input's dtype."""
     return [
-        gradient if gradient is None or gradient.dtype is like.dtype else gradient.to(like.dtype)
-        for gradient, like in zip(gradients, inputs, strict=True)
+        (found if found.dtype is like.dtype else found.to(like.dtype)) if needed else None
+        for found, needed, like in zip(gradients, needs, inputs, strict=True)
     ]

@@ -1,0 +1,123 @@
+// The dense basis, [batch, in, basis], and its gradient by x.
+#include "../binding.h"
+#include "layer.h"
+
+namespace kan {
+namespace {
+
+struct BasisArguments {
+  LayerArguments layer;  // with no weights
+  void* dense;           // the result; or its gradient, if there is an x_gradient
+  void* x_gradient;
+};
+
+// Basis function c at a record's samples.
+template <class T>
+KAN_INLINE Vec<T> dense_row(const T* record, int window, Int<T> c) {
+  const IntVec<T> start = window_starts(record);
+  const Vec<T> leading = load(record + kLanes<T>), trailing = load(record + window * kLanes<T>);
+  Vec<T> value{};
+  KAN_UNROLL_4
+  for (int j = 0; j < window; ++j) {
+    value = start == c - j ? load(record + (1 + j) * kLanes<T>) : value;
+  }
+  return value + ((leading - leading) + (trailing - trailing));  // NaN fills a whole row
+}
+
+// A group of inputs' bases lie side by side in a row of the result. With a short basis, they are
+// made as columns and transposed together.
+template <class T>
+void write_short(const Layer<T>& layer, T* dense, Range all_samples) {
+  constexpr int L = kLanes<T>, kTile = 64, kGroup = 8;
+  const TileReader<T> reader(layer, kTile, {0, layer.in}, true, false);
+  const int64_t record_size = reader.record_size(), count = layer.count, stride = kTile + 16;
+  Buffer<T> records(kTile / L * record_size), columns(kGroup * count * stride);
+
+  all_samples.in_pieces(kTile, L, [&](Range samples) {
+    for (int64_t first = 0; first < layer.in; first += kGroup) {
+      const int64_t inputs = min(kGroup, layer.in - first);
+      for (int64_t n = 0; n < inputs; ++n) {
+        reader.read(samples, first + n, records.get(), record_size);
+        const auto expand = [&](auto window) __attribute__((always_inline)) {
+          for (int64_t b = 0; b < samples.size(); b += L) {
+            const T* __restrict record = &records[b / L * record_size];
+            T* __restrict to = &columns[n * count * stride + b];
+            for (int c = 0; c < count; ++c) store(to + c * stride, dense_row(record, window, c));
+          }
+        };
+        layer.window == 4 ? expand(std::integral_constant<int, 4>{}) : expand(layer.window);
+      }
+      T* corner = dense + (samples.begin * layer.in + first) * count;
+      store_columns(columns.get(), stride, samples.size(), inputs * count, corner, layer.in * count,
+                    false);
+    }
+  });
+}
+
+// Calls `visit(its lane of a record, its index in x)` for each entry of x.
+template <class T, class Visit>
+void for_each_point(const Layer<T>& layer, Range all_samples, Visit visit, bool slopes) {
+  constexpr int L = kLanes<T>, tile = 64;
+  const TileReader<T> reader(layer, tile, {0, layer.in}, !slopes, slopes);
+  const int64_t record_size = reader.record_size();
+  Buffer<T> records(tile / L * record_size);
+  all_samples.in_pieces(tile, L, [&](Range samples) {
+    for (int64_t i = 0; i < layer.in; ++i) {
+      reader.read(samples, i, records.get(), record_size);
+      for (uint64_t b = 0; b < uint64_t(samples.size()); ++b) {
+        visit(&records[b / L * record_size + b % L], (samples.begin + b) * layer.in + i);
+      }
+    }
+  });
+}
+
+template <class T>
+void run(const Layer<T>& layer, T* dense, T* x_gradient, Range samples) {
+  constexpr int L = kLanes<T>;
+  const int64_t count = layer.count;
+  const int window = layer.window;
+  if (x_gradient) {
+    for_each_point(
+        layer, samples,
+        [=](const T* record, int64_t point) {
+          const T* grad = dense + point * count + window_start(record);
+          T sum = 0;
+          for (int j = 0; j < window; ++j) sum += grad[j] * record[(1 + j) * L];
+          x_gradient[point] = sum;
+        },
+        true);
+  } else if (count <= L + L / 2) {
+    write_short(layer, dense, samples);
+  } else {
+    for_each_point(
+        layer, samples,
+        [=](const T* record, int64_t point) {
+          T* row = dense + point * count;
+          const T leading = record[L], trailing = record[window * L];
+          const Vec<T> zero_or_nan = broadcast((leading - leading) + (trailing - trailing));
+          for (int64_t c = 0; c + L < count; c += L) store(row + c, zero_or_nan);
+          store(row + count - L, zero_or_nan);
+          row += window_start(record);
+          for (int j = 0; j < window; ++j) row[j] = record[(1 + j) * L] + zero_or_nan[0];
+        },
+        false);
+  }
+}
+
+const char* basis(const BasisArguments& a) {
+  return with_scalar(a.layer.scalar_bytes, [&](auto scalar) {
+    using T = decltype(scalar);
+    const Layer<T> layer(a.layer);
+    const double cycles = double(layer.batch) * layer.in * (6 + layer.count / 4);
+    const int64_t parts =
+        min(useful_threads(layer.threads, cycles), ceil_div(layer.batch, kLanes<T>));
+    run_tasks(parts, layer.threads, [&](int64_t part) {
+      const Range samples = Range{0, layer.batch}.part(part, parts, kLanes<T>);
+      run(layer, static_cast<T*>(a.dense), static_cast<T*>(a.x_gradient), samples);
+    });
+  });
+}
+KAN_EXPORT(basis, BasisArguments);
+
+}  // namespace
+}  // namespace kan

@@ -1,0 +1,229 @@
+// The backward pass of a layer of edges: all of its gradients in one walk over the samples.
+#include "../binding.h"
+#include "gradients.h"
+#include "narrow.h"
+
+namespace kan {
+namespace {
+
+struct BackwardArguments {
+  LayerArguments layer;
+  const void* grad;
+  void *x, *coefficients, *scale, *base_weight, *bias;  // their gradients
+};
+
+constexpr int kMaxTerms = 5;           // whose gradients fit in registers at once
+constexpr int kGradBytes = 512 << 10;  // of the output's gradient, kept in the second-level cache
+
+// The share of `Terms` terms from `first_term` on. `grad` is [sample][chunk's width]. Within a run,
+// the gradients of the rows that it touches stay in registers.
+template <class T, int Terms, int Vectors, bool ByX, bool ByWeights>
+void add_terms(const SortedChunk<T>& chunk, const T* grad, int first_term, int64_t base_row) {
+  constexpr int L = kLanes<T>, Width = Vectors * L;
+  constexpr bool kKeepWeights = Terms * Vectors * (1 + ByWeights) + Vectors + 3 <= kRegisters;
+  const uint16_t* order = chunk.runs.order();
+  const int64_t record_size = chunk.runs.record_size();
+  const T* values = chunk.records + (1 + first_term) * L;
+  const T* slopes = chunk.records + chunk.slope_offset + first_term * L;
+  const bool add = !chunk.first || first_term > 0;
+  T* const by_x = chunk.x_gradient;
+
+  int64_t n = 0;
+  for (const auto run : chunk.runs) {
+    const int64_t top = (run.start + first_term) * Width;
+    const int64_t last = base_row >= 0 ? base_row * Width : top + (Terms - 1) * Width;
+    const auto place = [&](int j, int v) {
+      return (j < Terms - 1 ? top + j * Width : last) + v * L;
+    };
+    const T* weights = chunk.weights;
+    Vec<T> sum[Terms][Vectors] = {}, kept[Terms][Vectors];
+    if constexpr (ByX && kKeepWeights) {
+      KAN_UNROLL
+      for (int k = 0; k < Terms * Vectors; ++k) {
+        kept[k / Vectors][k % Vectors] = load(weights + place(k / Vectors, k % Vectors));
+      }
+    }
+    for (; n < run.end; ++n) {
+      const uint64_t b = order[n], lane = b / L * record_size + b % L;
+      Vec<T> g[Vectors], slope_sum{};
+      KAN_UNROLL
+      for (int v = 0; v < Vectors; ++v) g[v] = load(grad + b * Width + v * L);
+      KAN_UNROLL
+      for (int j = 0; j < Terms; ++j) {
+        if constexpr (ByWeights) {
+          const T value = values[lane + j * L];
+          KAN_UNROLL
+          for (int v = 0; v < Vectors; ++v) sum[j][v] += value * g[v];
+        }
+        if constexpr (ByX) {
+          Vec<T> dot;
+          KAN_UNROLL
+          for (int v = 0; v < Vectors; ++v) {
+            const Vec<T> product = g[v] * (kKeepWeights ? kept[j][v] : load(weights + place(j, v)));
+            dot = v ? dot + product : product;
+          }
+          slope_sum = j ? slope_sum + dot * slopes[lane + j * L] : dot * slopes[lane];
+        }
+      }
+      if constexpr (ByX) deposit(by_x + n * L, slope_sum, L, add);
+    }
+    if constexpr (ByWeights) {
+      T* by_weights = chunk.weight_gradient;
+      KAN_UNROLL
+      for (int k = 0; k < Terms * Vectors; ++k) {
+        deposit(by_weights + place(k / Vectors, k % Vectors), sum[k / Vectors][k % Vectors], L,
+                true);
+      }
+    }
+  }
+}
+
+template <class T>
+void add_chunk(const Layer<T>& layer, const SortedChunk<T>& chunk, const T* grad) {
+  Range{0, layer.terms}.in_pieces(kMaxTerms, 1, [&](Range terms) {
+    const int64_t base_row = layer.has_base && terms.end == layer.terms ? layer.count : -1;
+    with_constant<2, kMaxTerms>(terms.size(), [&](auto size) {
+      with_constant<1, kChunkVectors>(chunk.width / kLanes<T>, [&](auto vectors) {
+        constexpr int Terms = decltype(size)::value;
+        const auto add = !chunk.x_gradient        ? add_terms<T, Terms, vectors, false, true>
+                         : !chunk.weight_gradient ? add_terms<T, Terms, vectors, true, false>
+                                                  : add_terms<T, Terms, vectors, true, true>;
+        add(chunk, grad, terms.begin, base_row);
+      });
+    });
+  });
+}
+
+template <class T>
+void backward_wide(const Layer<T>& layer, const T* grad, Range all_samples, Range inputs,
+                   const Gradients<T>& into) {
+  constexpr int L = kLanes<T>, kChunk = kChunkVectors * L;
+  // A fine grid needs a longer tile for its runs to be worth their set-up.
+  const int64_t tile = round_up(min(all_samples.size(), max(512, min(24 * layer.count, 4096))), L);
+  const int64_t block = max(1, kGradBytes / (tile * kChunk * sizeof(T))) * kChunk;
+  Buffer<T> packed(tile * min(block, round_up(layer.out, L)));  // [chunk][sample]
+  int64_t first_output = 0;
+
+  const auto pack_grad = [&](Range samples, Range outputs) {
+    first_output = outputs.begin;
+    for (int64_t o = outputs.begin; o < outputs.end; o += kChunk) {
+      const int64_t size = min(kChunk, outputs.end - o), width = round_up(size, L);
+      T* to = &packed[(o - outputs.begin) * tile];
+      const T* from = grad + samples.begin * layer.out + o;
+      for (int64_t b = 0; b < samples.size(); ++b, from += layer.out) {
+        for (int64_t at = 0; at < width; at += L)
+          store(to + b * width + at, load(from + at, size - at));
+      }
+      for (int64_t at = 0; into.bias && at < width; at += L) {
+        Vec<T> sums[4] = {};
+        int64_t b = 0;
+        for (; b + 4 <= samples.size(); b += 4) {
+          KAN_UNROLL
+          for (int n = 0; n < 4; ++n) sums[n] += load(to + (b + n) * width + at);
+        }
+        for (; b < samples.size(); ++b) sums[0] += load(to + b * width + at);
+        const Vec<T> sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        deposit(into.bias + o + at, sum, size - at, samples.begin > all_samples.begin);
+      }
+    }
+  };
+  walk_sorted(layer, all_samples, inputs, into, tile, block, kChunk, false, pack_grad,
+              [&](const SortedChunk<T>& chunk) {
+                add_chunk(layer, chunk, &packed[(chunk.outputs.begin - first_output) * tile]);
+              });
+}
+
+// by_weights[row][o] = Σ_b term[row][b] grad[o][b], picking each row's term out of the windows.
+template <class T, int Outputs, int Window>
+void sum_narrow_rows(const Layer<T>& layer, const T* records, int64_t record_size, int64_t vectors,
+                     const T* grad, int64_t stride, T* by_weights) {
+  constexpr int L = kLanes<T>;
+  const int window = Window ? Window : layer.window;
+  for (Int<T> row = 0; row < layer.rows; ++row) {
+    const bool is_base = row == layer.count;
+    Vec<T> sums[Outputs] = {};
+    for (int64_t v = 0; v < vectors; ++v) {
+      const T* record = records + v * record_size;
+      Vec<T> term{};
+      if (is_base) {
+        term = load(record + (1 + window) * L);
+      } else {
+        const IntVec<T> start = window_starts(record);
+        KAN_UNROLL_4
+        for (int j = 0; j < window; ++j) {
+          term = start == row - j ? load(record + (1 + j) * L) : term;
+        }
+      }
+      KAN_UNROLL
+      for (int o = 0; o < Outputs; ++o) sums[o] += term * load(grad + o * stride + v * L);
+    }
+    store(by_weights + row * L, Vec<T>{});
+    KAN_UNROLL
+    for (int o = 0; o < Outputs; ++o) by_weights[row * L + o] = sum_lanes<T>(sums[o]);
+  }
+}
+
+template <class T>
+void backward_narrow(const Layer<T>& layer, const T* grad, Range all_samples, Range inputs,
+                     const Gradients<T>& into) {
+  constexpr int L = kLanes<T>, kStride = kNarrowTile + 16;
+  const TileReader<T> reader(layer, kNarrowTile, inputs, into.coefficients, into.x);
+  const InputGradient<T> x_gradient(layer, kNarrowTile, inputs, into.x);
+  const int64_t record_size = reader.record_size(), out = layer.out;
+  Buffer<T> records(kNarrowTile / L * record_size), columns(out * kStride);
+  Buffer<T> weights(table_room<T>(layer.rows)), by_weights(layer.rows * L);
+
+  all_samples.in_pieces(kNarrowTile, L, [&](Range samples) {
+    const int64_t vectors = ceil_div(samples.size(), L);
+    const bool add = samples.begin > all_samples.begin;
+    load_columns(grad + samples.begin * out, out, samples.size(), out, columns.get(), kStride);
+    for (int64_t o = 0; into.bias && o < out; ++o) {
+      Vec<T> sum{};
+      for (int64_t v = 0; v < vectors; ++v) sum += load(&columns[o * kStride + v * L]);
+      into.bias[o] = sum_lanes<T>(sum) + (add ? into.bias[o] : 0);
+    }
+    for (int64_t i = inputs.begin; i < inputs.end && (into.x || into.coefficients); ++i) {
+      reader.read(samples, i, records.get(), record_size);
+      if (into.coefficients) {
+        with_constant<1, L / 2>(out, [&](auto outputs) {
+          const auto sum =
+              layer.window == 4 ? sum_narrow_rows<T, outputs, 4> : sum_narrow_rows<T, outputs, 0>;
+          sum(layer, records.get(), record_size, vectors, columns.get(), kStride, by_weights.get());
+        });
+        into.unpack(layer, i, {0, out}, by_weights.get(), L, add);
+      }
+      if (!into.x) continue;
+      T* by_x = x_gradient.column(i);
+      for (int64_t o = 0; o < out; ++o) {
+        layer.pack_edge(i, o, weights.get());
+        const T* g = &columns[o * kStride];
+        for_edge_values(layer, weights.get(), records.get(), record_size, reader.slope_offset(),
+                        vectors, [=](int64_t v, Vec<T> slope) {
+                          deposit(by_x + v * L, slope * load(g + v * L), L, o > 0);
+                        });
+      }
+      x_gradient.finish(samples, i, false);
+    }
+  });
+}
+
+const char* edges_backward(const BackwardArguments& a) {
+  return with_scalar(a.layer.scalar_bytes, [&](auto scalar) {
+    using T = decltype(scalar);
+    const Layer<T> layer(a.layer);
+    const Gradients<T> all{static_cast<T*>(a.x), static_cast<T*>(a.coefficients),
+                           static_cast<T*>(a.scale), static_cast<T*>(a.base_weight),
+                           static_cast<T*>(a.bias)};
+    // The narrow form visits every row of weights for every sample.
+    const bool narrow =
+        is_narrow(layer) && (!all.coefficients || layer.count * (5 + layer.out) <= 16 * kLanes<T>);
+    split_backward(layer, all, [&](Range samples, Range inputs, const Gradients<T>& into) {
+      (narrow ? backward_narrow<T> : backward_wide<T>)(layer, static_cast<const T*>(a.grad),
+                                                       samples, inputs, into);
+    });
+  });
+}
+KAN_EXPORT(edges_backward, BackwardArguments);
+
+}  // namespace
+}  // namespace kan

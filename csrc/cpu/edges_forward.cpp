@@ -1,0 +1,229 @@
+// The forward pass of a layer of edges, in three forms: wide, narrow, and for a few samples.
+#include "../binding.h"
+#include "narrow.h"
+
+namespace kan {
+namespace {
+
+struct ForwardArguments {
+  LayerArguments layer;
+  const void* bias;
+  void* y;
+};
+
+constexpr int kTile = 512;
+constexpr int kPanelBytes = 20 << 10;  // packed weights stay in the first-level cache
+constexpr int kMaxOutputs = 1024;      // per pass over the inputs
+
+template <class T>
+struct Panel {
+  const T* weights;  // [input][row][chunk's width]
+  const T* records;  // [vector of samples][input]
+  int64_t inputs, rows, record_size, record_stride;
+  int window;
+  bool has_base;
+};
+
+// sums[sample][chunk] += the panel's edges. A few samples' sums stay in registers meanwhile.
+template <class T, int Vectors, int Window>
+void add_panel(const Panel<T> panel, int64_t samples, T* sums, bool first) {
+  constexpr int L = kLanes<T>, Width = Vectors * L;
+  constexpr int S = min(L, 4);
+  const int window = Window ? Window : panel.window;
+  for (int64_t b = 0; b < samples; b += S, sums += S * Width) {
+    Vec<T> sum[S][Vectors] = {};
+    const T* record = panel.records + b / L * panel.record_stride + b % L;
+    const T* weights = panel.weights;
+    for (int64_t i = 0; i < panel.inputs; ++i) {
+      const T* rows[S];
+      KAN_UNROLL
+      for (int s = 0; s < S; ++s) rows[s] = weights + window_start(record + s) * Width;
+      KAN_UNROLL_4
+      for (int j = 0; j < window; ++j) {
+        KAN_UNROLL
+        for (int s = 0; s < S; ++s) {
+          const T value = record[(1 + j) * L + s];
+          KAN_UNROLL
+          for (int v = 0; v < Vectors; ++v) sum[s][v] += value * load(rows[s] + j * Width + v * L);
+        }
+      }
+      weights += panel.rows * Width;
+      if (panel.has_base) {
+        KAN_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          const Vec<T> base = load(weights - Width + v * L);
+          KAN_UNROLL
+          for (int s = 0; s < S; ++s) sum[s][v] += record[(1 + window) * L + s] * base;
+        }
+      }
+      record += panel.record_size;
+    }
+    KAN_UNROLL
+    for (int n = 0; n < S * Vectors; ++n)
+      deposit(sums + n * L, sum[n / Vectors][n % Vectors], L, !first);
+  }
+}
+
+template <class T>
+void forward_wide(const Layer<T>& layer, const T* bias, T* y, Range all_samples,
+                  Range all_outputs) {
+  constexpr int L = kLanes<T>, kChunk = kChunkVectors * L;
+  const int64_t tile = round_up(min(kTile, all_samples.size()), L);
+  const int64_t widest = min(kChunk, round_up(all_outputs.size(), L));
+  const int64_t fitting = kPanelBytes / (layer.rows * widest * sizeof(T));
+  const int64_t group = min(layer.in, max(4, min(fitting, 16)));
+
+  const TileReader<T> reader(layer, tile, {0, layer.in}, true, false);
+  const int64_t record_size = reader.record_size(), record_stride = group * record_size;
+  Buffer<T> records(tile / L * record_stride), weights(group * layer.rows * widest);
+  Buffer<T> sums(tile * round_up(min(all_outputs.size(), kMaxOutputs), L));  // [chunk][sample]
+
+  all_outputs.in_pieces(kMaxOutputs, kChunk, [&](Range outputs) {
+    all_samples.in_pieces(tile, L, [&](Range samples) {
+      Range{0, layer.in}.in_pieces(group, 1, [&](Range inputs) {
+        for (int64_t n = 0; n < inputs.size(); ++n) {
+          reader.read(samples, inputs.begin + n, &records[n * record_size], record_stride);
+        }
+        const Panel<T> panel{weights.get(), records.get(), inputs.size(), layer.rows,
+                             record_size,   record_stride, layer.window,  layer.has_base};
+        for (int64_t o = outputs.begin; o < outputs.end; o += kChunk) {
+          const Range chunk{o, min(o + kChunk, outputs.end)};
+          const int64_t width = round_up(chunk.size(), L);
+          for (int64_t n = 0; n < inputs.size(); ++n) {
+            layer.pack(inputs.begin + n, chunk, &weights[n * layer.rows * width], width);
+          }
+          T* chunk_sums = &sums[(o - outputs.begin) * tile];
+          with_constant<1, kChunkVectors>(width / L, [&](auto vectors) {
+            const auto add =
+                layer.window == 4 ? add_panel<T, vectors, 4> : add_panel<T, vectors, 0>;
+            add(panel, samples.size(), chunk_sums, inputs.begin == 0);
+          });
+        }
+      });
+
+      for (int64_t b = 0; b < samples.size(); ++b) {
+        T* row = y + (samples.begin + b) * layer.out;
+        for (int64_t o = outputs.begin; o < outputs.end; o += kChunk) {
+          const int64_t width = min(kChunk, round_up(outputs.end - o, L));
+          const T* from = &sums[(o - outputs.begin) * tile + b * width];
+          for (int64_t at = o; at < o + width; at += L, from += L) {
+            const int64_t lanes = outputs.end - at;
+            store(row + at, bias ? load(from) + load(bias + at, lanes) : load(from), lanes);
+          }
+        }
+      }
+    });
+  });
+}
+
+template <class T>
+void forward_narrow(const Layer<T>& layer, const T* bias, T* y, Range all_samples) {
+  constexpr int L = kLanes<T>, kStride = kNarrowTile + 16;
+  const TileReader<T> reader(layer, kNarrowTile, {0, layer.in}, true, false);
+  const int64_t record_size = reader.record_size();
+  Buffer<T> records(kNarrowTile / L * record_size), weights(table_room<T>(layer.rows));
+  Buffer<T> totals(layer.out * kStride), sums(layer.out * kStride);
+
+  all_samples.in_pieces(kNarrowTile, L, [&](Range samples) {
+    const int64_t vectors = ceil_div(samples.size(), L);
+    // Summing a group of inputs apart keeps the rounding error of wide layers down.
+    Range{0, layer.in}.in_pieces(32, 1, [&](Range inputs) {
+      T* into = inputs.begin == 0 ? totals.get() : sums.get();
+      for (int64_t i = inputs.begin; i < inputs.end; ++i) {
+        reader.read(samples, i, records.get(), record_size);
+        for (int64_t o = 0; o < layer.out; ++o) {
+          layer.pack_edge(i, o, weights.get());
+          T* column = into + o * kStride;
+          const bool first = i == inputs.begin;
+          const Vec<T> start = broadcast(bias && i == 0 ? bias[o] : T(0));
+          for_edge_values(layer, weights.get(), records.get(), record_size, L, vectors,
+                          [=](int64_t v, Vec<T> phi) {
+                            store(column + v * L, phi + (first ? start : load(column + v * L)));
+                          });
+        }
+      }
+      for (int64_t o = 0; inputs.begin && o < layer.out; ++o) {
+        for (int64_t at = o * kStride; at < o * kStride + vectors * L; at += L) {
+          deposit(&totals[at], load(&sums[at]), L, true);
+        }
+      }
+    });
+    store_columns(totals.get(), kStride, samples.size(), layer.out, y + samples.begin * layer.out,
+                  layer.out, false);
+  });
+}
+
+// Too few samples to repay packing: read only the rows that they touch, where they lie.
+template <class T>
+void forward_few(const Layer<T>& layer, const T* bias, T* y, Range all_samples, Range outputs) {
+  constexpr int L = kLanes<T>, kGroup = 16, kSamples = 64;
+  const int64_t out = layer.out, tile = round_up(min(all_samples.size(), kSamples), L);
+  const TileReader<T> reader(layer, tile, {0, layer.in}, true, false);
+  const int64_t record_size = reader.record_size(), width = round_up(outputs.size(), L);
+  Buffer<T> records(tile / L * record_size), sums(min(all_samples.size(), kSamples) * width);
+
+  all_samples.in_pieces(tile, 1, [&](Range samples) {
+    for (int64_t i = 0; i < layer.in; ++i) {
+      reader.read(samples, i, records.get(), record_size);
+      const bool starts_group = i % kGroup == 0,
+                 ends_group = (i + 1) % kGroup == 0 || i + 1 == layer.in;
+      const T* scale = layer.scale ? layer.scale + i * out : nullptr;
+      const T* base_weight = layer.base_weight ? layer.base_weight + i * out : nullptr;
+      for (int64_t b = 0; b < samples.size(); ++b) {
+        const T* record = &records[b / L * record_size + b % L];
+        const T* rows = layer.coefficients + (i * layer.count + window_start(record)) * out;
+        T *sum = &sums[b * width], *row = y + (samples.begin + b) * out;
+        const auto add_edges = [&](const int window, int64_t o,
+                                   int64_t lanes) __attribute__((always_inline)) {
+          Vec<T> phi{};
+          KAN_UNROLL_4
+          for (int j = 0; j < window; ++j) {
+            phi += record[(1 + j) * L] * load(rows + j * out + o, lanes);
+          }
+          if (scale) phi *= load(scale + o, lanes);
+          if (base_weight) phi += record[(1 + window) * L] * load(base_weight + o, lanes);
+          if (!starts_group) phi += load(sum + (o - outputs.begin));
+          if (!ends_group) return store(sum + (o - outputs.begin), phi);
+          if (i < kGroup && bias) phi += load(bias + o, lanes);
+          deposit(row + o, phi, lanes, i >= kGroup);
+        };
+        int64_t o = outputs.begin;
+        if (layer.window == 4) {
+          for (; o + L <= outputs.end; o += L) add_edges(4, o, L);
+        }
+        for (; o < outputs.end; o += L) add_edges(layer.window, o, outputs.end - o);
+      }
+    }
+  });
+}
+
+template <class T>
+void forward(const Layer<T>& layer, const T* bias, T* y) {
+  constexpr int L = kLanes<T>, kChunk = kChunkVectors * L;
+  if (layer.batch == 0) return;
+  const bool narrow = is_narrow(layer), few = layer.batch <= layer.count;
+  // Threads that share samples repeat the basis, and those that share outputs repeat the packing.
+  const int64_t threads = useful_threads(layer.threads, layer.cycles());
+  const int64_t wanted = narrow ? 1 : ceil_div(threads, ceil_div(layer.batch, kTile));
+  const int64_t output_parts =
+      max(1, min(wanted, layer.out / (layer.batch < 64 ? kChunk : 2 * kChunk)));
+  const int64_t sample_parts = min(threads / output_parts, ceil_div(layer.batch, L));
+
+  run_tasks(sample_parts * output_parts, layer.threads, [&](int64_t task) {
+    const Range samples = Range{0, layer.batch}.part(task / output_parts, sample_parts, L);
+    const Range outputs = Range{0, layer.out}.part(task % output_parts, output_parts, kChunk);
+    if (narrow) return forward_narrow(layer, bias, y, samples);
+    (few ? forward_few<T> : forward_wide<T>)(layer, bias, y, samples, outputs);
+  });
+}
+
+const char* edges_forward(const ForwardArguments& a) {
+  return with_scalar(a.layer.scalar_bytes, [&](auto scalar) {
+    using T = decltype(scalar);
+    forward(Layer<T>(a.layer), static_cast<const T*>(a.bias), static_cast<T*>(a.y));
+  });
+}
+KAN_EXPORT(edges_forward, ForwardArguments);
+
+}  // namespace
+}  // namespace kan

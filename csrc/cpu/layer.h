@@ -1,0 +1,110 @@
+// A layer of edges as the kernels see it, and the walk over its inputs that they all share.
+#pragma once
+
+#include "columns.h"
+#include "records.h"
+
+namespace kan {
+
+// The leading fields of every edge kernel's arguments. All tensors are contiguous.
+struct LayerArguments {
+  int64_t threads, scalar_bytes;
+  int64_t batch, in, out, knot_count;
+  EdgeOptions options;
+  const void *x, *factor, *knots, *coefficients, *scale, *base_weight;
+};
+
+// Outputs are handled in chunks of up to this many vectors.
+constexpr int kChunkVectors = kRegisters / 8;
+
+template <class T>
+struct Layer : BasisShape<T> {
+  static constexpr int L = kLanes<T>;
+
+  int64_t threads, batch, in, out;
+  int64_t rows;  // of one input's weights: the coefficients, then the base weight
+  const T *x, *factor, *knots, *coefficients, *scale, *base_weight;
+
+  explicit Layer(const LayerArguments& a)
+      : BasisShape<T>(a.options, a.knot_count, a.base_weight != nullptr),
+        threads(a.threads),
+        batch(a.batch),
+        in(a.in),
+        out(a.out),
+        rows(this->count + this->has_base),
+        x(static_cast<const T*>(a.x)),
+        factor(static_cast<const T*>(a.factor)),
+        knots(static_cast<const T*>(a.knots)),
+        coefficients(static_cast<const T*>(a.coefficients)),
+        scale(static_cast<const T*>(a.scale)),
+        base_weight(static_cast<const T*>(a.base_weight)) {}
+
+  // A rough cost of one forward pass, which decides how many threads are worth waking.
+  double cycles() const {
+    const double vectors = ceil_div(out, L);
+    return double(in) * (batch * (4 + this->terms * vectors) + 3 * rows * vectors);
+  }
+
+  // Copies input i's weights for `outputs`, with the scale applied, to `rows` rows of `width`
+  // entries. That is a whole number of vectors; the entries past the outputs become zero.
+  void pack(int64_t i, Range outputs, T* packed, int64_t width) const {
+    const int64_t count = this->count;
+    for (int64_t at = 0; at < width; at += L) {
+      const int64_t o = outputs.begin + at, lanes = outputs.end - o;
+      const Vec<T> times = scale ? load(scale + i * out + o, lanes) : broadcast(T(1));
+      const T* from = coefficients + i * count * out + o;
+      T* to = packed + at;
+      for (int64_t c = 0; c < count; ++c, from += out, to += width)
+        store(to, load(from, lanes) * times);
+      if (base_weight) store(to, load(base_weight + i * out + o, lanes));
+    }
+  }
+
+  // The same for one edge, as a contiguous table.
+  void pack_edge(int64_t i, int64_t o, T* table) const {
+    const int64_t count = this->count;
+    const T times = scale ? scale[i * out + o] : 1;
+    for (int64_t c = 0; c < count; ++c) table[c] = coefficients[(i * count + c) * out + o] * times;
+    if (base_weight) table[count] = base_weight[i * out + o];
+  }
+};
+
+// Writes records for tiles of up to `tile` samples. It reads x a cache line of inputs at a time, so
+// within a tile, ask for `inputs` in order.
+template <class T>
+class TileReader : public Recorder<T> {
+ public:
+  static constexpr int kGroup = 64 / sizeof(T);
+
+  TileReader(const Layer<T>& layer, int64_t tile, Range inputs, bool values, bool slopes)
+      : Recorder<T>(layer, values, slopes),
+        layer_(layer),
+        inputs_(inputs),
+        stride_(column_stride(tile)),
+        columns_(2 * kGroup * stride_) {}
+
+  // An odd number of cache lines, so that columns do not evict each other.
+  static int64_t column_stride(int64_t tile) { return (ceil_div(tile, kGroup) | 1) * kGroup; }
+
+  void read(Range samples, int64_t i, T* records, int64_t record_stride) const {
+    const int64_t place = (i - inputs_.begin) % kGroup;
+    T *x = columns_.get(), *factor = layer_.factor ? x + kGroup * stride_ : nullptr;
+    if (place == 0) {
+      const int64_t corner = samples.begin * layer_.in + i, width = min(kGroup, inputs_.end - i);
+      load_columns(layer_.x + corner, layer_.in, samples.size(), width, x, stride_);
+      if (factor)
+        load_columns(layer_.factor + corner, layer_.in, samples.size(), width, factor, stride_);
+    }
+    this->write(layer_.knots + i * layer_.knot_count, x + place * stride_,
+                factor ? factor + place * stride_ : nullptr, samples.size(), records,
+                record_stride);
+  }
+
+ private:
+  const Layer<T>& layer_;
+  const Range inputs_;
+  const int64_t stride_;
+  Buffer<T> columns_;
+};
+
+}  // namespace kan

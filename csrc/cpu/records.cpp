@@ -1,0 +1,199 @@
+#include "records.h"
+
+#include "../basis/activation.h"
+#include "../basis/bspline.h"
+#include "vector_math.h"
+
+namespace kan {
+namespace {
+
+// One input's knots, after `padding` copies of the first and before as many of the last.
+template <class T, int Pairs>
+struct Knots : VectorMath<T> {
+  using Scalar = T;
+  using Value = Vec<T>;
+  using Index = IntVec<T>;
+
+  int count, padding;
+  const T* padded;
+  Table<T, Pairs> table;
+
+  KAN_INLINE Knots(const T* padded, int count, int padding)
+      : count(count), padding(padding), padded(padded), table(padded) {}
+  KAN_INLINE T at(int i) const { return padded[padding + i]; }
+  KAN_INLINE Value operator()(Index i, int offset) const { return table(i, padding + offset); }
+};
+
+template <class T>
+struct Job {
+  const T* x;
+  int64_t vectors;
+  T* records;
+  int64_t stride;
+  int64_t set_size;  // of the values, or of the slopes
+  int sets;          // one or both of those
+  int derivative;    // of the first set
+};
+
+// Leaves each sample's interval where its window's start will be.
+template <class T, int Pairs>
+void find_all(const Knots<T, Pairs> knots, int margin, const Job<T> job) {
+  const auto find = [&](int64_t first, auto size) __attribute__((always_inline)) {
+    constexpr int at_once = size;
+    Vec<T> inner[at_once];
+    IntVec<T> interval[at_once];
+    KAN_UNROLL
+    for (int n = 0; n < at_once; ++n) {
+      inner[n] = clamp_to_grid(knots, margin, load(job.x + (first + n) * kLanes<T>));
+    }
+    find_intervals<at_once>(knots, margin, inner, interval);
+    KAN_UNROLL
+    for (int n = 0; n < at_once; ++n)
+      store(job.records + (first + n) * job.stride, Vec<T>(interval[n]));
+  };
+  int64_t v = 0;
+  for (; v + 4 <= job.vectors; v += 4) find(v, std::integral_constant<int, 4>{});
+  for (; v < job.vectors; ++v) find(v, std::integral_constant<int, 1>{});
+}
+
+// `Common` fixes the options at those of a first-order training step or of inference.
+template <class T, int Degree, bool Common, int Pairs>
+void write_bsplines(const Knots<T, Pairs> knots, bool linear, const Job<T> job) {
+  constexpr int L = kLanes<T>;
+  if (Common) linear = true;
+  for (int64_t v = 0; v < job.vectors; ++v) {
+    T* record = job.records + v * job.stride;
+    const Vec<T> x = load(job.x + v * L);
+    const IntVec<T> interval = window_starts(record);
+    const Vec<T> inner = clamp_to_grid(knots, linear ? Degree : 0, x);
+    const Bspline<Degree, Knots<T, Pairs>> spline(knots, linear, x, inner, interval);
+    Vec<T> values[2][Degree + 1];
+    if (Common && job.sets == 2) {  // in one block, so that the two share their lower degrees
+      spline.evaluate(0, values[0]);
+      spline.evaluate(1, values[1]);
+    } else {
+      spline.evaluate(Common ? 0 : job.derivative, values[0]);
+      if (job.sets == 2) spline.evaluate(job.derivative + 1, values[1]);
+    }
+    store(record, Vec<T>(interval - Degree));
+    KAN_UNROLL
+    for (int j = 0; j <= Degree; ++j) {
+      store(record + (1 + j) * L, values[0][j]);
+      if (job.sets == 2) store(record + job.set_size + (1 + j) * L, values[1][j]);
+    }
+  }
+}
+
+// In a tapered spline's margins the window hangs over the basis: slide it back in.
+template <class T>
+void slide_windows(int window, Int<T> last_start, const Job<T> job) {
+  constexpr int L = kLanes<T>;
+  for (int64_t v = 0; v < job.vectors; ++v) {
+    T* record = job.records + v * job.stride;
+    IntVec<T> start = window_starts(record);
+    while (any((start < 0) | (start > last_start))) {
+      for (int set = 0; set < job.sets; ++set) {
+        T* values = record + L + set * job.set_size;
+        Vec<T> before{}, here = load(values);
+        for (int j = 0; j < window; ++j) {
+          const Vec<T> after = j + 1 < window ? load(values + (j + 1) * L) : Vec<T>{};
+          store(values + j * L, start < 0 ? after : start > last_start ? before : here);
+          before = here, here = after;
+        }
+      }
+      start += (start > last_start) - (start < 0);  // a true lane is -1
+    }
+    store(record, Vec<T>(start));
+  }
+}
+
+template <class T, int Pairs>
+void write_gaussians(const Knots<T, Pairs> centres, int window, const Job<T> job) {
+  constexpr int L = kLanes<T>;
+  const GaussianGrid<Knots<T, Pairs>> grid(centres);
+  const bool dense = window == centres.count;
+  const auto write = [&](auto derivative, auto sets) __attribute__((always_inline)) {
+    for (int64_t v = 0; v < job.vectors; ++v) {
+      T* record = job.records + v * job.stride;
+      const Vec<T> x = load(job.x + v * L);
+      const auto start = __builtin_convertvector(grid.window_start(x), IntVec<T>);
+      store(record, Vec<T>(start));
+      for (int j = 0; j < window; ++j) {
+        const Vec<T> centre = dense ? broadcast(centres.at(j)) : centres(start, j);
+        const Vec<T> value = grid.evaluate(x, centre, derivative);
+        if (sets == 2) {
+          store(record + job.set_size + (1 + j) * L, grid.evaluate(x, centre, derivative + 1));
+        }
+        store(record + (1 + j) * L, value);
+      }
+    }
+  };
+  using std::integral_constant;
+  if (job.derivative) return write(job.derivative, job.sets);
+  if (job.sets == 1) return write(integral_constant<int, 0>{}, integral_constant<int, 1>{});
+  write(integral_constant<int, 0>{}, integral_constant<int, 2>{});
+}
+
+template <class T>
+void write_base(int64_t activation, int window, const Job<T> job) {
+  const auto write = [&](auto kind, auto derivative) __attribute__((always_inline)) {
+    for (int64_t v = 0; v < job.vectors; ++v) {
+      T* value = job.records + v * job.stride + (1 + window) * kLanes<T>;
+      const BaseActivation<Knots<T, 0>> base(kind, load(job.x + v * kLanes<T>));
+      store(value, base.evaluate(derivative));
+      if (job.sets == 2) store(value + job.set_size, base.evaluate(derivative + 1));
+    }
+  };
+  if (activation != kSilu || job.derivative) return write(activation, job.derivative);
+  write(std::integral_constant<int, kSilu>{}, std::integral_constant<int, 0>{});
+}
+
+}  // namespace
+
+template <class T>
+void Recorder<T>::write(const T* knots, const T* x, const T* factor, int64_t samples, T* records,
+                        int64_t stride) const {
+  constexpr int L = kLanes<T>;
+  const EdgeOptions& options = shape_.options;
+  const Job<T> job{x,
+                   ceil_div(samples, L),
+                   records,
+                   stride,
+                   shape_.terms * L,
+                   values_ + slopes_,
+                   int(options.derivative + !values_)};
+
+  const int count = shape_.knot_count;
+  const int padding = options.basis == kTaperedSpline ? options.degree - 1 : 0;
+  T* padded = knots_.get();
+  for (int i = 0; i < count; i += L)
+    store(padded + padding + i, load(knots + i, count - i), count - i);
+  for (int i = 0; i < padding; ++i)
+    padded[i] = knots[0], padded[padding + count + i] = knots[count - 1];
+
+  with_table_pairs<T>(count + 2 * padding, [&](auto pairs) {
+    const Knots<T, pairs> table(padded, count, padding);
+    if (options.basis == kGaussian) return write_gaussians(table, shape_.window, job);
+    const bool linear = options.basis == kLinearSpline;
+    find_all(table, linear ? options.degree : 0, job);
+    with_constant<1, kMaxDegree>(options.degree, [&](auto degree) {
+      if (linear && job.derivative == 0) return write_bsplines<T, degree, true>(table, true, job);
+      write_bsplines<T, degree, false>(table, linear, job);
+    });
+  });
+  if (options.basis == kTaperedSpline)
+    slide_windows<T>(shape_.window, shape_.count - shape_.window, job);
+  if (shape_.has_base) write_base(options.activation, shape_.window, job);
+
+  for (int64_t v = 0; factor && v < job.vectors; ++v) {
+    const Vec<T> times = load(factor + v * L);
+    T* values = records + v * stride + L;
+    for (int64_t at = 0; at < job.sets * job.set_size; at += L)
+      store(values + at, load(values + at) * times);
+  }
+}
+
+template class Recorder<float>;
+template class Recorder<double>;
+
+}  // namespace kan

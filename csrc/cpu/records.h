@@ -1,0 +1,69 @@
+// The basis functions that are not zero, for one input over a tile of samples.
+//
+// A record covers kLanes samples, and is a run of vectors:
+//   the index of the first basis function in each sample's window (integers)
+//   `terms` values: the window's basis functions, then the base activation if there is one
+//   `terms` slopes: their next derivative, if asked for
+// The window always lies within the basis, whatever x and the knots hold.
+#pragma once
+
+#include "../basis/gaussian.h"
+#include "runtime.h"
+#include "table.h"
+
+namespace kan {
+
+template <class T>
+KAN_INLINE IntVec<T> window_starts(const T* record) {
+  return IntVec<T>(load(record));
+}
+
+template <class T>
+KAN_INLINE Int<T> window_start(const T* record_lane) {
+  Int<T> start;
+  std::memcpy(&start, record_lane, sizeof start);
+  return start;
+}
+
+template <class T>
+struct BasisShape {
+  EdgeOptions options;
+  int64_t knot_count;
+  int64_t count;  // of basis functions
+  int window;     // how many of them are evaluated at a point
+  bool has_base;
+  int terms;
+
+  BasisShape(const EdgeOptions& options, int64_t knot_count, bool has_base)
+      : options(options),
+        knot_count(knot_count),
+        count(options.basis == kGaussian ? knot_count : knot_count - options.degree - 1),
+        window(options.basis == kGaussian ? gaussian_window<T>(knot_count) : options.degree + 1),
+        has_base(has_base),
+        terms(window + has_base) {}
+};
+
+template <class T>
+class Recorder {
+ public:
+  Recorder(const BasisShape<T>& shape, bool values, bool slopes)
+      : shape_(shape),
+        values_(values),
+        slopes_(slopes),
+        knots_(table_room<T>(shape.knot_count + 2 * kMaxDegree)) {}
+
+  int64_t record_size() const { return (1 + shape_.terms * (values_ + slopes_)) * kLanes<T>; }
+  int64_t slope_offset() const { return (1 + shape_.terms * values_) * kLanes<T>; }
+
+  // Writes a record every `stride` entries, for `samples` values of x, read as whole vectors.
+  // Values and slopes are multiplied by `factor`, if there is one.
+  void write(const T* knots, const T* x, const T* factor, int64_t samples, T* records,
+             int64_t stride) const;
+
+ private:
+  const BasisShape<T> shape_;
+  const bool values_, slopes_;
+  Buffer<T> knots_;
+};
+
+}  // namespace kan

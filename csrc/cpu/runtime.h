@@ -1,0 +1,91 @@
+// Threads, scratch memory and compile-time dispatch.
+#pragma once
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "simd.h"
+
+namespace kan {
+
+// Uninitialised memory, aligned to a cache line.
+template <class T>
+class Buffer {
+  void* memory_;
+
+ public:
+  explicit Buffer(int64_t size) : memory_(std::malloc(size * sizeof(T) + 64)) {
+    if (!memory_) throw std::bad_alloc();
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { std::free(memory_); }
+  T* get() const { return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_) + 63) & ~63); }
+  T& operator[](int64_t index) const { return get()[index]; }
+};
+
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+
+  // Part `index` of `parts` nearly equal ones, cut at multiples of `unit`.
+  Range part(int64_t index, int64_t parts, int64_t unit = 1) const {
+    const int64_t units = ceil_div(size(), unit);
+    const auto cut = [&](int64_t at) { return min(begin + units * at / parts * unit, end); };
+    return {cut(index), cut(index + 1)};
+  }
+
+  // Calls `body` on nearly equal pieces of at most `limit`, which is a multiple of `unit`.
+  template <class Body>
+  KAN_INLINE void in_pieces(int64_t limit, int64_t unit, Body body) const {
+    if (size() <= 0) return;
+    const int64_t parts = size() <= limit ? 1 : ceil_div(size(), limit);
+    for (int64_t index = 0; index < parts; ++index)
+      body(parts > 1 ? part(index, parts, unit) : *this);
+  }
+};
+
+// How many of `threads` a job of about so many processor cycles can keep busy.
+inline int64_t useful_threads(int64_t threads, double cycles) {
+  return max(1, min(threads, int64_t(cycles / 12000)));
+}
+
+// Runs body(0) .. body(tasks - 1). The team is always torch's whole one, since OpenMP ends the
+// threads that a smaller team leaves out.
+template <class Body>
+void run_tasks(int64_t tasks, int64_t threads, Body body) {
+  if (tasks == 1) return body(0);
+  std::atomic<bool> out_of_memory{false};
+#pragma omp parallel for num_threads(threads) schedule(static)
+  for (int64_t task = 0; task < tasks; ++task) {
+    try {
+      body(task);
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+    }
+  }
+  if (out_of_memory) throw std::bad_alloc();
+}
+
+// Calls `body` with a float or a double, and turns a failed allocation into a message.
+template <class Body>
+const char* with_scalar(int64_t bytes, Body body) {
+  try {
+    bytes == 4 ? body(float{}) : body(double{});
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return "out of memory";
+  }
+}
+
+// Calls `body` with `value`, from Low to High, as a compile-time constant.
+template <int Low, int High, class Body>
+KAN_INLINE void with_constant(int64_t value, Body body) {
+  if constexpr (Low < High) {
+    if (value != Low) return with_constant<Low + 1, High>(value, body);
+  }
+  body(std::integral_constant<int, Low>{});
+}
+
+}  // namespace kan
