@@ -17,8 +17,8 @@ def forward(options: EdgeOptions, *inputs: Any) -> Tensor:
     out_features = coefficients.shape[2]
     y: Tensor = x.new_empty(batch, out_features)
     native.module.edges_forward(
-        torch.get_num_threads(), dtype.itemsize, batch, in_features, out_features, inputs[2].shape[1],
-        *options, *native.addresses(tensors), y.data_ptr(),
+        torch.get_num_threads(), dtype.itemsize, batch, in_features, out_features,
+        inputs[2].shape[1], *options, *native.addresses(tensors), y.data_ptr(),
     )  # fmt: skip
     return y if coefficients.dtype is dtype else y.to(coefficients.dtype)
 
@@ -50,8 +50,8 @@ def launch_backward(
         found[4] = x.new_empty(out_features) if batch else x.new_zeros(out_features)
     if batch:
         kernel(
-            torch.get_num_threads(), dtype.itemsize, batch, in_features, out_features, knots.shape[1],
-            *options, *native.addresses(tensors + found),
+            torch.get_num_threads(), dtype.itemsize, batch, in_features, out_features,
+            knots.shape[1], *options, *native.addresses(tensors + found),
         )  # fmt: skip
     found[1:1] = None, None
     return native.as_needed(found, needs, inputs)

@@ -1,0 +1,104 @@
+"""Time the layers beside nn.Linear and their peers: `python -m benchmarks.layers --help`."""
+
+import argparse
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from benchmarks import spline_cases
+from benchmarks.case import OURS, Case, Setting
+from benchmarks.measure import keep_freed_memory
+from benchmarks.report import table, write_results
+
+QUICK_SHAPES = [(1024, 16, 16, 5), (4096, 64, 64, 5), (4096, 256, 256, 5), (4096, 64, 64, 20)]
+
+SUITES: dict[str, tuple[Callable[..., Case], list[tuple[int, ...]]]] = {
+    "spline": (
+        spline_cases.spline,
+        [
+            (1024, 16, 16, 5), (4096, 64, 64, 5), (256, 784, 64, 5), (4096, 256, 256, 5),
+            (1024, 1024, 1024, 5), (4096, 64, 64, 20), (4096, 64, 64, 100), (1000, 2, 5, 5),
+            (100000, 5, 1, 5),
+        ],
+    ),
+    "uneven": (spline_cases.uneven, [(4096, 64, 64, 5), (4096, 64, 64, 100), (100000, 5, 1, 5)]),
+    "basis": (spline_cases.basis, [(1024, 16, 5), (4096, 64, 5), (4096, 64, 20)]),
+    "pinn": (spline_cases.pinn, [(4096, 2, 32, 32, 1)]),
+    "grid": (spline_cases.grid_update, [(4096, 64, 64, 5)]),
+    "penalty": (spline_cases.penalty, [(4096, 64, 64, 5)]),
+}  # fmt: skip
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--suite",
+        nargs="+",
+        choices=[*SUITES, "all"],
+        help="run these in full, with every variant of each peer (default: four spline shapes)",
+    )
+    parser.add_argument(
+        "--shape",
+        nargs="+",
+        type=lambda text: tuple(map(int, text.split(","))),
+        help="your own shapes instead of the suite's; for splines, BATCH,IN,OUT,GRID",
+    )
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--dtype", default="float32", choices=["float32", "float64", "bfloat16", "float16"]
+    )
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--graphs", action="store_true", help="replay every job as a CUDA graph")
+    parser.add_argument("--output", type=Path, default=Path("results"), help="a folder")
+    return parser.parse_args()
+
+
+def summary(results: list[dict[str, Any]]) -> str:
+    header = ["case", "mode", "ours ms", "best peer", "its ms", "speed-up", "ours MB", "its MB"]
+    yardsticks = list(dict.fromkeys(name for row in results for name in row["yardsticks"]))
+    rows = []
+    for row in results:
+        ms, megabytes, best = row["ms"], row["peak_megabytes"], row["best_peer"]
+        rows.append(
+            [row["case"], row["mode"], ms[OURS], best, ms.get(best), row["speedup"]]
+            + [megabytes[OURS], megabytes.get(best)]
+            + [ms[OURS] / ms[name] if name in ms else None for name in yardsticks]
+        )
+    return table(header + [f"ours / {name}" for name in yardsticks], rows)
+
+
+def details(results: list[dict[str, Any]]) -> str:
+    names = list(dict.fromkeys(name for row in results for name in row["ms"]))
+    rows = [[row["case"], row["mode"], *map(row["ms"].get, names)] for row in results]
+    return table(["case", "milliseconds", *names], rows)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    keep_freed_memory()
+    torch.set_num_threads(arguments.threads)
+    dtype, thorough = getattr(torch, arguments.dtype), bool(arguments.suite)
+    setting = Setting(arguments.device, dtype, thorough, arguments.graphs)
+    for package, module in (("inkan", "inkan"), ("pykan", "kan")):
+        if not find_spec(module):
+            print(f"Skipping {package}: it is not installed.")
+
+    names = arguments.suite or ["spline"]
+    for name in SUITES if "all" in names else names:
+        make_case, shapes = SUITES[name]
+        results = []
+        for shape in tqdm(arguments.shape or (shapes if thorough else QUICK_SHAPES), desc=name):
+            torch.manual_seed(0)
+            torch.compiler.reset()  # or it stops compiling a peer after a few shapes
+            results += make_case(setting, *shape).run(setting)
+        print(f"\n{details(results)}\n\n{summary(results)}\n")
+        stem = "-".join([name, setting.device, arguments.dtype] + ["graphs"] * setting.graphs)
+        write_results(arguments.output / f"{stem}.json", results, setting.device)
+
+
+if __name__ == "__main__":
+    main()

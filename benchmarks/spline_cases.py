@@ -1,0 +1,136 @@
+"""The cases for the B-spline layer. A shape is (batch, in, out, grid)."""
+
+import copy
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor, nn
+
+import kan_kernels as kk
+from benchmarks.case import Case, Contender, Setting, compiled, parameters_of, training
+from benchmarks.measure import Job
+from benchmarks.spline_peers import DenseKANLayer, PykanLayer, dense_basis, inkan_layer
+
+_PYKAN_MOST_EDGE_VALUES = 2e7  # it keeps several batch x in x out tensors
+
+
+def spline_layer(setting: Setting, *shape: int, **options: object) -> kk.FusedKANLayer:
+    """Without a bias, which the peers lack, and with splines as large as the base branch."""
+    _, in_features, out_features, grid = shape
+    layer = kk.FusedKANLayer(
+        in_features, out_features, False, grid_size=grid, **setting.like, **options
+    )
+    nn.init.normal_(layer.coefficients, std=in_features**-0.5 * 5 / grid)
+    return layer
+
+
+def eager_peers(layer: kk.FusedKANLayer, batch: int, thorough: bool) -> dict[str, Contender]:
+    peers: dict[str, Contender] = {"dense": DenseKANLayer(layer)}
+    even = torch.allclose(layer.knots.diff(), layer.knots.diff().mean(), rtol=1e-2)
+    if find_spec("inkan") and layer.spline_order == 3 and even:
+        peers["inkan"] = inkan_layer(layer)
+        if thorough:
+            peers["inkan dense"] = inkan_layer(layer, basis_mode="dense", contraction="dense")
+    small = batch * layer.spline_scale.numel() <= _PYKAN_MOST_EDGE_VALUES
+    if find_spec("kan") and small:
+        peers["pykan"] = PykanLayer(layer)
+    return peers
+
+
+def all_peers(layer: kk.FusedKANLayer, batch: int, thorough: bool) -> dict[str, Contender]:
+    peers = eager_peers(layer, batch, thorough)
+    return peers | {f"{name} compiled": compiled(peers[name]) for name in peers if name != "pykan"}
+
+
+def spline(setting: Setting, *shape: int) -> Case:
+    layer = spline_layer(setting, *shape)
+    peers = all_peers(layer, shape[0], setting.thorough)
+    linear = nn.Linear(*shape[1:3], **setting.like)
+    return Case(str(shape), setting.uniform(*shape[:2]), layer, peers, {"nn.Linear": linear})
+
+
+def uneven(setting: Setting, *shape: int) -> Case:
+    x = setting.uniform(*shape[:2])
+    even = spline_layer(setting, *shape)
+    layer = copy.deepcopy(even)
+    layer.update_grid(x**3)
+    return Case(str(shape), x, layer, {}, {"even knots": even})
+
+
+def basis(setting: Setting, batch: int, in_features: int, grid: int) -> Case:
+    knots = spline_layer(setting, batch, in_features, 1, grid).knots
+
+    def dense(x: Tensor) -> Tensor:
+        return dense_basis(x.to(knots.dtype), knots, 3).to(x.dtype)
+
+    ours = partial(kk.functional.bspline_basis, knots=knots, spline_order=3)
+    peers = {"dense": dense, "dense compiled": compiled(dense)}
+    return Case(str((batch, in_features, grid)), setting.uniform(batch, in_features), ours, peers)
+
+
+def laplacian_step(network: Contender, x: Tensor) -> Job:
+    """The gradient of the mean squared Laplacian by every parameter."""
+    x = x.detach().requires_grad_()
+    parameters = parameters_of(network)
+
+    def step() -> Tensor:
+        (slope,) = torch.autograd.grad(network(x).sum(), x, create_graph=True)
+        laplacian = sum(
+            torch.autograd.grad(slope[:, axis].sum(), x, create_graph=True)[0][:, axis]
+            for axis in range(x.shape[1])
+        )
+        torch.autograd.grad(laplacian.square().mean(), parameters, allow_unused=True)
+        return laplacian.detach()
+
+    return step
+
+
+def pinn(setting: Setting, batch: int, *width: int) -> Case:
+    """torch.compile cannot differentiate twice, so the peers run eagerly."""
+    layers = [
+        spline_layer(setting, batch, *pair, 5) for pair in zip(width, width[1:], strict=False)
+    ]
+    for layer in layers:  # keeps the hidden values on the grid
+        layer.spline_scale.data.mul_(0.2)
+        layer.base_weight.data.mul_(0.2)
+    stacks = [eager_peers(layer, batch, thorough=True) for layer in layers]
+    names = [name for name in stacks[0] if all(name in stack for stack in stacks)]
+    peers = {name: nn.Sequential(*(stack[name] for stack in stacks)) for name in names}
+    x, modes = setting.uniform(batch, width[0]), {"Laplacian step": laplacian_step}
+    return Case(f"{batch}, {list(width)}", x, nn.Sequential(*layers), peers, modes=modes)
+
+
+def grid_update(setting: Setting, *shape: int) -> Case:
+    def update(layer: nn.Module, x: Tensor) -> Job:
+        def job() -> Tensor:
+            is_pykan = isinstance(layer, PykanLayer)
+            (layer.peer.update_grid_from_samples if is_pykan else layer.update_grid)(x)
+            return layer(x[:64]).detach()
+
+        return job
+
+    layer = spline_layer(setting, *shape)
+    layer.coefficients.data.copy_(layer.coefficients[:, :1])  # every grid holds a constant exactly
+    peers = {"pykan": PykanLayer(layer)} if find_spec("kan") else {}
+    return Case(str(shape), setting.uniform(*shape[:2]), layer, peers, modes={"update": update})
+
+
+class _Penalised(nn.Module):
+    def __init__(self, layer: kk.FusedKANLayer) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x).square().mean() + 1e-3 * self.layer.sparsity_penalty(x)
+
+
+class _Unpenalised(_Penalised):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x).square().mean()
+
+
+def penalty(setting: Setting, *shape: int) -> Case:
+    layer = spline_layer(setting, *shape)
+    x, plain = setting.uniform(*shape[:2]), {"no penalty": _Unpenalised(layer)}
+    return Case(str(shape), x, _Penalised(layer), {}, plain, {"training": training})

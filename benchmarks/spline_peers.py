@@ -1,0 +1,69 @@
+"""Other spline layers, each loaded with the weights of one of ours."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import kan_kernels as kk
+
+
+def dense_basis(x: Tensor, knots: Tensor, degree: int) -> Tensor:
+    """Cox-de Boor over every basis function."""
+    x = x.unsqueeze(-1)
+    values = ((x >= knots[:, :-1]) & (x < knots[:, 1:])).to(x.dtype)
+    for p in range(1, degree + 1):
+        ramp = (x - knots[:, :-p]) / (knots[:, p:] - knots[:, :-p]) * values
+        values = ramp[..., :-1] + (values - ramp)[..., 1:]
+    return values
+
+
+class DenseKANLayer(nn.Module):
+    """efficient-kan's method: write the whole basis to memory, then multiply matrices."""
+
+    def __init__(self, layer: kk.FusedKANLayer) -> None:
+        super().__init__()
+        self.degree = layer.spline_order
+        self.register_buffer("knots", layer.knots.clone())
+        for name in ("coefficients", "spline_scale", "base_weight", "bias"):
+            value = getattr(layer, name)
+            self.register_parameter(name, None if value is None else nn.Parameter(value.clone()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        basis = dense_basis(x.to(self.knots.dtype), self.knots, self.degree).to(x.dtype)
+        weights = self.coefficients * self.spline_scale.unsqueeze(1)
+        base = F.linear(F.silu(x), self.base_weight.T, self.bias)
+        return torch.addmm(base, basis.flatten(1), weights.flatten(0, 1))
+
+
+@torch.no_grad()
+def inkan_layer(layer: kk.FusedKANLayer, **options: object) -> nn.Module:
+    """It has no bias, and only even, cubic splines."""
+    import inkan
+
+    sizes = (layer.in_features, layer.out_features, layer.grid_size)
+    peer = inkan.KANLayer(*sizes, **{"compile_basis": False} | options)
+    peer.to(layer.coefficients.device, layer.coefficients.dtype)
+    peer.grid_starts = layer.knots[0, : peer.n_bases].to(peer.weight, copy=True)
+    spline = (layer.coefficients * layer.spline_scale.unsqueeze(1)).flatten(0, 1)
+    peer.weight.copy_(torch.cat([spline, layer.base_weight]).T)
+    return peer
+
+
+class PykanLayer(nn.Module):
+    """It has no bias."""
+
+    @torch.no_grad()
+    def __init__(self, layer: kk.FusedKANLayer) -> None:
+        from kan.KANLayer import KANLayer
+
+        super().__init__()
+        sizes = (layer.in_features, layer.out_features, layer.grid_size, layer.spline_order)
+        self.peer = nn.Module.to(KANLayer(*sizes), layer.coefficients)
+        self.peer.device = layer.coefficients.device
+        self.peer.grid.data = layer.knots.to(layer.coefficients.dtype, copy=True)
+        self.peer.coef.copy_(layer.coefficients.transpose(1, 2))
+        self.peer.scale_sp.copy_(layer.spline_scale)
+        self.peer.scale_base.copy_(layer.base_weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.peer(x)[0]
