@@ -1,7 +1,7 @@
 // The backward pass of a layer of edges: all of its gradients in one walk over the samples.
 #include "../binding.h"
-#include "gradients.h"
 #include "narrow.h"
+#include "sorted_chunk.h"
 
 namespace kan {
 namespace {
@@ -9,97 +9,17 @@ namespace {
 struct BackwardArguments {
   LayerArguments layer;
   const void* grad;
-  void *x, *coefficients, *scale, *base_weight, *bias;  // their gradients
+  Gradients<void> gradients;
 };
 
-constexpr int kMaxTerms = 5;           // whose gradients fit in registers at once
 constexpr int kGradBytes = 512 << 10;  // of the output's gradient, kept in the second-level cache
-
-// The share of `Terms` terms from `first_term` on. `grad` is [sample][chunk's width]. Within a run,
-// the gradients of the rows that it touches stay in registers.
-template <class T, int Terms, int Vectors, bool ByX, bool ByWeights>
-void add_terms(const SortedChunk<T>& chunk, const T* grad, int first_term, int64_t base_row) {
-  constexpr int L = kLanes<T>, Width = Vectors * L;
-  constexpr bool kKeepWeights = Terms * Vectors * (1 + ByWeights) + Vectors + 3 <= kRegisters;
-  const uint16_t* order = chunk.runs.order();
-  const int64_t record_size = chunk.runs.record_size();
-  const T* values = chunk.records + (1 + first_term) * L;
-  const T* slopes = chunk.records + chunk.slope_offset + first_term * L;
-  const bool add = !chunk.first || first_term > 0;
-  T* const by_x = chunk.x_gradient;
-
-  int64_t n = 0;
-  for (const auto run : chunk.runs) {
-    const int64_t top = (run.start + first_term) * Width;
-    const int64_t last = base_row >= 0 ? base_row * Width : top + (Terms - 1) * Width;
-    const auto place = [&](int j, int v) {
-      return (j < Terms - 1 ? top + j * Width : last) + v * L;
-    };
-    const T* weights = chunk.weights;
-    Vec<T> sum[Terms][Vectors] = {}, kept[Terms][Vectors];
-    if constexpr (ByX && kKeepWeights) {
-      KAN_UNROLL
-      for (int k = 0; k < Terms * Vectors; ++k) {
-        kept[k / Vectors][k % Vectors] = load(weights + place(k / Vectors, k % Vectors));
-      }
-    }
-    for (; n < run.end; ++n) {
-      const uint64_t b = order[n], lane = b / L * record_size + b % L;
-      Vec<T> g[Vectors], slope_sum{};
-      KAN_UNROLL
-      for (int v = 0; v < Vectors; ++v) g[v] = load(grad + b * Width + v * L);
-      KAN_UNROLL
-      for (int j = 0; j < Terms; ++j) {
-        if constexpr (ByWeights) {
-          const T value = values[lane + j * L];
-          KAN_UNROLL
-          for (int v = 0; v < Vectors; ++v) sum[j][v] += value * g[v];
-        }
-        if constexpr (ByX) {
-          Vec<T> dot;
-          KAN_UNROLL
-          for (int v = 0; v < Vectors; ++v) {
-            const Vec<T> product = g[v] * (kKeepWeights ? kept[j][v] : load(weights + place(j, v)));
-            dot = v ? dot + product : product;
-          }
-          slope_sum = j ? slope_sum + dot * slopes[lane + j * L] : dot * slopes[lane];
-        }
-      }
-      if constexpr (ByX) deposit(by_x + n * L, slope_sum, L, add);
-    }
-    if constexpr (ByWeights) {
-      T* by_weights = chunk.weight_gradient;
-      KAN_UNROLL
-      for (int k = 0; k < Terms * Vectors; ++k) {
-        deposit(by_weights + place(k / Vectors, k % Vectors), sum[k / Vectors][k % Vectors], L,
-                true);
-      }
-    }
-  }
-}
-
-template <class T>
-void add_chunk(const Layer<T>& layer, const SortedChunk<T>& chunk, const T* grad) {
-  Range{0, layer.terms}.in_pieces(kMaxTerms, 1, [&](Range terms) {
-    const int64_t base_row = layer.has_base && terms.end == layer.terms ? layer.count : -1;
-    with_constant<2, kMaxTerms>(terms.size(), [&](auto size) {
-      with_constant<1, kChunkVectors>(chunk.width / kLanes<T>, [&](auto vectors) {
-        constexpr int Terms = decltype(size)::value;
-        const auto add = !chunk.x_gradient        ? add_terms<T, Terms, vectors, false, true>
-                         : !chunk.weight_gradient ? add_terms<T, Terms, vectors, true, false>
-                                                  : add_terms<T, Terms, vectors, true, true>;
-        add(chunk, grad, terms.begin, base_row);
-      });
-    });
-  });
-}
 
 template <class T>
 void backward_wide(const Layer<T>& layer, const T* grad, Range all_samples, Range inputs,
                    const Gradients<T>& into) {
   constexpr int L = kLanes<T>, kChunk = kChunkVectors * L;
   // A fine grid needs a longer tile for its runs to be worth their set-up.
-  const int64_t tile = round_up(min(all_samples.size(), max(512, min(24 * layer.count, 4096))), L);
+  const int64_t tile = round_up(min(all_samples.size(), max(512, min(40 * layer.count, 2048))), L);
   const int64_t block = max(1, kGradBytes / (tile * kChunk * sizeof(T))) * kChunk;
   Buffer<T> packed(tile * min(block, round_up(layer.out, L)));  // [chunk][sample]
   int64_t first_output = 0;
@@ -127,7 +47,7 @@ void backward_wide(const Layer<T>& layer, const T* grad, Range all_samples, Rang
       }
     }
   };
-  walk_sorted(layer, all_samples, inputs, into, tile, block, kChunk, false, pack_grad,
+  walk_sorted(layer, all_samples, inputs, into, tile, block, false, pack_grad,
               [&](const SortedChunk<T>& chunk) {
                 add_chunk(layer, chunk, &packed[(chunk.outputs.begin - first_output) * tile]);
               });
@@ -190,7 +110,7 @@ void backward_narrow(const Layer<T>& layer, const T* grad, Range all_samples, Ra
               layer.window == 4 ? sum_narrow_rows<T, outputs, 4> : sum_narrow_rows<T, outputs, 0>;
           sum(layer, records.get(), record_size, vectors, columns.get(), kStride, by_weights.get());
         });
-        into.unpack(layer, i, {0, out}, by_weights.get(), L, add);
+        unpack(layer, into, i, {0, out}, by_weights.get(), add);
       }
       if (!into.x) continue;
       T* by_x = x_gradient.column(i);
@@ -211,9 +131,7 @@ const char* edges_backward(const BackwardArguments& a) {
   return with_scalar(a.layer.scalar_bytes, [&](auto scalar) {
     using T = decltype(scalar);
     const Layer<T> layer(a.layer);
-    const Gradients<T> all{static_cast<T*>(a.x), static_cast<T*>(a.coefficients),
-                           static_cast<T*>(a.scale), static_cast<T*>(a.base_weight),
-                           static_cast<T*>(a.bias)};
+    const Gradients<T> all = typed<T>(a.gradients);
     // The narrow form visits every row of weights for every sample.
     const bool narrow =
         is_narrow(layer) && (!all.coefficients || layer.count * (5 + layer.out) <= 16 * kLanes<T>);

@@ -68,10 +68,11 @@ template <class T>
 void forward_wide(const Layer<T>& layer, const T* bias, T* y, Range all_samples,
                   Range all_outputs) {
   constexpr int L = kLanes<T>, kChunk = kChunkVectors * L;
-  const int64_t tile = round_up(min(kTile, all_samples.size()), L);
+  // A fine grid needs a longer tile to repay its packing.
+  const int64_t tile = round_up(min(all_samples.size(), max(kTile, min(16 * layer.rows, 2048))), L);
   const int64_t widest = min(kChunk, round_up(all_outputs.size(), L));
   const int64_t fitting = kPanelBytes / (layer.rows * widest * sizeof(T));
-  const int64_t group = min(layer.in, max(4, min(fitting, 16)));
+  const int64_t group = min(layer.in, max(2, min(fitting, 16)));
 
   const TileReader<T> reader(layer, tile, {0, layer.in}, true, false);
   const int64_t record_size = reader.record_size(), record_stride = group * record_size;
@@ -90,7 +91,7 @@ void forward_wide(const Layer<T>& layer, const T* bias, T* y, Range all_samples,
           const Range chunk{o, min(o + kChunk, outputs.end)};
           const int64_t width = round_up(chunk.size(), L);
           for (int64_t n = 0; n < inputs.size(); ++n) {
-            layer.pack(inputs.begin + n, chunk, &weights[n * layer.rows * width], width);
+            layer.pack(inputs.begin + n, chunk, &weights[n * layer.rows * width]);
           }
           T* chunk_sums = &sums[(o - outputs.begin) * tile];
           with_constant<1, kChunkVectors>(width / L, [&](auto vectors) {

@@ -45,19 +45,37 @@ struct Layer : BasisShape<T> {
     return double(in) * (batch * (4 + this->terms * vectors) + 3 * rows * vectors);
   }
 
-  // Copies input i's weights for `outputs`, with the scale applied, to `rows` rows of `width`
-  // entries. That is a whole number of vectors; the entries past the outputs become zero.
-  void pack(int64_t i, Range outputs, T* packed, int64_t width) const {
-    const int64_t count = this->count;
-    for (int64_t at = 0; at < width; at += L) {
-      const int64_t o = outputs.begin + at, lanes = outputs.end - o;
-      const Vec<T> times = scale ? load(scale + i * out + o, lanes) : broadcast(T(1));
-      const T* from = coefficients + i * count * out + o;
-      T* to = packed + at;
-      for (int64_t c = 0; c < count; ++c, from += out, to += width)
-        store(to, load(from, lanes) * times);
-      if (base_weight) store(to, load(base_weight + i * out + o, lanes));
-    }
+  // Copies input i's weights for a chunk of outputs, with the scale applied, to `rows` rows that
+  // are padded with zeros to whole vectors.
+  void pack(int64_t i, Range outputs, T* packed) const {
+    with_chunk(outputs.size(), [&](auto vectors, auto lanes) {
+      constexpr int Vectors = vectors;
+      const int64_t stride = out, edge = i * stride + outputs.begin;
+      Vec<T> times[Vectors];
+      KAN_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        times[v] = scale ? load(scale + edge + v * L, lanes(v)) : broadcast(T(1));
+      }
+      const T* from = coefficients + i * this->count * stride + outputs.begin;
+      T* to = packed;
+      for (int64_t c = this->count; c > 0; --c, from += stride, to += Vectors * L) {
+        KAN_UNROLL
+        for (int v = 0; v < Vectors; ++v)
+          store(to + v * L, load(from + v * L, lanes(v)) * times[v]);
+      }
+      for (int v = 0; base_weight && v < Vectors; ++v) {
+        store(to + v * L, load(base_weight + edge + v * L, lanes(v)));
+      }
+    });
+  }
+
+  // Calls `body(vectors, lanes)` for a chunk of `size` outputs: how many vectors it has, as a
+  // constant, and a function that gives the outputs left from vector v on.
+  template <class Body>
+  static KAN_INLINE void with_chunk(int64_t size, Body body) {
+    with_constant<1, kChunkVectors>(ceil_div(size, L), [&](auto vectors) {
+      body(vectors, [=](int v) { return v + 1 < vectors ? L : size - v * L; });
+    });
   }
 
   // The same for one edge, as a contiguous table.

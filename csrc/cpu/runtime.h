@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <initializer_list>
 #include <new>
 
 #include "simd.h"
@@ -22,6 +23,36 @@ class Buffer {
   ~Buffer() { std::free(memory_); }
   T* get() const { return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_) + 63) & ~63); }
   T& operator[](int64_t index) const { return get()[index]; }
+};
+
+// One array of sums per part of a job; the first is the result itself, which may be null. They are
+// combined in a fixed order, without atomics, so results repeat.
+template <class T>
+class PartialSums {
+  T* const result_;
+  const int64_t size_, stride_, parts_;
+  Buffer<T> others_;
+
+ public:
+  PartialSums(T* result, int64_t size, int64_t parts)
+      : result_(result),
+        size_(size),
+        stride_(round_up(size, 16)),
+        parts_(result ? parts : 1),
+        others_((parts_ - 1) * stride_) {}
+
+  T* operator[](int64_t part) const {
+    return part && result_ ? &others_[(part - 1) * stride_] : result_;
+  }
+
+  void combine() const {
+    for (int64_t part = 1; part < parts_; ++part) {
+      const T* from = (*this)[part];
+      for (int64_t at = 0; at < size_; at += kLanes<T>) {
+        deposit(result_ + at, load(from + at, size_ - at), size_ - at, true);
+      }
+    }
+  }
 };
 
 struct Range {

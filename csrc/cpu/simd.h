@@ -59,6 +59,14 @@ KAN_INLINE void store(T* to, Vec<T> v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+// Hides where a pointer came from. Otherwise GCC works out every constant offset from it ahead of a
+// loop, and runs out of registers to keep them in.
+template <class T>
+KAN_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 template <class T>
 KAN_INLINE Vec<T> broadcast(T scalar) {
   return splat<Vec<T>>(scalar);

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+_has_storage = torch._C._has_storage
 
 
 def is_transformed() -> bool:
@@ -18,9 +19,7 @@ def is_transformed() -> bool:
 def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
     """Whether the tensors hold real memory and nothing needs to see the call in the dispatcher."""
     for tensor in tensors:
-        if tensor is not None and not (
-            type(tensor) in _PLAIN_TYPES and torch._C._has_storage(tensor)
-        ):
+        if tensor is not None and not (type(tensor) in _PLAIN_TYPES and _has_storage(tensor)):
             return False
     return not (
         torch._C._len_torch_dispatch_stack()

@@ -11,23 +11,25 @@ FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def check_float(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
-    if value.dtype not in FLOAT_DTYPES:
-        raise TypeError(
-            f"{name} must be float32, float64, bfloat16 or float16, got dtype {value.dtype}"
-        )
+    dtype = getattr(value, "dtype", None)
+    if dtype not in FLOAT_DTYPES:
+        got = f"dtype {dtype}" if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(f"{name} must be a float32, float64, bfloat16 or float16 tensor, got {got}")
 
 
-def check_like(name: str, value: Tensor, shape: tuple[int, ...], weights: Tensor) -> None:
-    """Check a parameter's shape, and that it has the dtype and device of the main `weights`."""
-    if not isinstance(value, Tensor) or value.dtype is not weights.dtype:
-        check_float(name, value)
-        raise TypeError(f"{name} has dtype {value.dtype}, but the other weights {weights.dtype}")
-    if value.shape != shape:
-        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
-    if not (value.is_cpu and weights.is_cpu):
-        check_device(name, value, weights)
+def check_like(weights: Tensor, *others: tuple[str, Tensor | None, tuple[int, ...]]) -> None:
+    """Check each (name, optional tensor, shape), and that it has `weights`' dtype and device."""
+    dtype, on_cpu = weights.dtype, weights.is_cpu
+    for name, value, shape in others:
+        if value is None:
+            continue
+        if getattr(value, "dtype", None) is not dtype:
+            check_float(name, value)
+            raise TypeError(f"{name} has dtype {value.dtype}, but the other weights {dtype}")
+        if value.shape != shape:
+            raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
+        if not (on_cpu and value.is_cpu):
+            check_device(name, value, weights)
 
 
 def check_device(name: str, value: Tensor, weights: Tensor) -> None:
@@ -46,25 +48,28 @@ def run_layer(
     x: Tensor,
     in_features: int,
     weights: tuple[Any, ...],
-    *settings: Any,
+    settings: tuple[Any, ...],
+    cast: bool = True,
 ) -> Tensor:
     """Check x, and return `on_rows(rows, *weights, *settings)` with x's leading dimensions.
 
     Under autocast the weights take the autocast dtype, and the output with them. The rows stay as
     they are, or become float32: rounding them would move samples between a fine grid's intervals.
+    Weights that are positions, as centres are, must not be rounded either: `cast=False` runs those
+    in float32.
     """
     main = weights[0]
     if not check_input(x, in_features, main):
-        return map_rows(on_rows, x, *weights, *settings)
-    dtype = torch.get_autocast_dtype(x.device.type)
+        return map_rows(on_rows, x, weights + settings)
+    dtype = torch.get_autocast_dtype(x.device.type) if cast else torch.float32
     weights = tuple(None if weight is None else weight.to(dtype) for weight in weights)
     with without_autocast(x):
-        return map_rows(on_rows, x if x.dtype is dtype else x.float(), *weights, *settings)
+        return map_rows(on_rows, x if x.dtype is dtype else x.float(), weights + settings)
 
 
 def check_input(x: Tensor, in_features: int, weights: Tensor) -> bool:
     """Check that x suits a layer's `weights`, and tell whether autocast applies to them."""
-    same_dtype = isinstance(x, Tensor) and x.dtype is weights.dtype
+    same_dtype = getattr(x, "dtype", None) is weights.dtype
     if not same_dtype:
         check_float("x", x)
     check_width(x, in_features)
@@ -83,7 +88,7 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if _is_autocast(x) else nullcontext()
 
 
-def map_rows(on_rows: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
+def map_rows(on_rows: Callable[..., Tensor], x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
     """Apply a function of `(batch, in)` rows to `(..., in)`, nested tensors included."""
     if x.is_nested:
         return _map_nested(on_rows, x, arguments)
@@ -95,10 +100,10 @@ def map_rows(on_rows: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tens
 
 def _map_nested(on_rows: Callable[..., Tensor], x: Any, arguments: tuple[Any, ...]) -> Tensor:
     if x.layout is torch.jagged:
-        values = map_rows(on_rows, x.values(), *arguments)
+        values = map_rows(on_rows, x.values(), arguments)
         return torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths())
     parts = x.unbind()
-    y = map_rows(on_rows, torch.cat(parts), *arguments)
+    y = map_rows(on_rows, torch.cat(parts), arguments)
     return torch.nested.as_nested_tensor(list(y.split([len(part) for part in parts])))
 
 

@@ -38,7 +38,7 @@ def bspline_basis(x: Tensor, knots: Tensor, spline_order: int, *, outside: str =
     check_knots_shape(knots, spline_order)
     check_width(x, knots.shape[0])
     check_device("x", x, knots)
-    return map_rows(basis_rows, x, knots, EdgeOptions(basis_kind(outside), spline_order))
+    return map_rows(basis_rows, x, (knots, EdgeOptions(basis_kind(outside), spline_order)))
 
 
 def kan_linear(
@@ -58,13 +58,10 @@ def kan_linear(
     The shapes are `knots` (in, G + 2k + 1), `coefficients` (in, G + k, out), `spline_scale` and
     `base_weight` (in, out), and `bias` (out,). The degree k follows from the first two.
     """
-    degree = check_spline_weights(knots, coefficients, spline_scale, base_weight)
-    in_features, _, out_features = coefficients.shape
-    if bias is not None:
-        check_like("bias", bias, (out_features,), coefficients)
     weights = (coefficients, spline_scale, base_weight, bias)
+    in_features, degree = check_spline_weights(knots, *weights)
     return run_layer(
-        edge_rows, x, in_features, weights, knots, basis_kind(outside), degree, base_activation
+        edge_rows, x, in_features, weights, (knots, basis_kind(outside), degree, base_activation)
     )
 
 
@@ -124,9 +121,13 @@ def check_knots_shape(knots: Tensor, degree: int) -> None:
 
 
 def check_spline_weights(
-    knots: Tensor, coefficients: Tensor, spline_scale: Tensor | None, base_weight: Tensor | None
-) -> int:
-    """Check that the tensors describe one layer of splines, and return its degree."""
+    knots: Tensor,
+    coefficients: Tensor,
+    spline_scale: Tensor | None,
+    base_weight: Tensor | None,
+    bias: Tensor | None = None,
+) -> tuple[int, int]:
+    """Check that the tensors describe one layer of splines; return its inputs and degree."""
     check_float("coefficients", coefficients)
     check_float("knots", knots)
     shape, knots_shape = coefficients.shape, knots.shape
@@ -135,17 +136,21 @@ def check_spline_weights(
             "knots and coefficients must have non-empty shapes (in, G + 2k + 1) and "
             f"(in, G + k, out), got {tuple(knots_shape)} and {tuple(shape)}"
         )
-    degree = knots_shape[1] - shape[1] - 1
-    if not 1 <= degree <= MAX_DEGREE or shape[1] <= degree:
+    in_features, count, out_features = shape
+    degree = knots_shape[1] - count - 1
+    if not 1 <= degree <= MAX_DEGREE or count <= degree:
         raise ValueError(
-            f"{knots_shape[1]} knots and {shape[1]} coefficients per edge give spline_order "
-            f"{degree} and grid size {shape[1] - degree}; the order must be 1 to {MAX_DEGREE} "
+            f"{knots_shape[1]} knots and {count} coefficients per edge give spline_order "
+            f"{degree} and grid size {count - degree}; the order must be 1 to {MAX_DEGREE} "
             "and the size at least 1"
         )
     if not (knots.is_cpu and coefficients.is_cpu):
         check_device("knots", knots, coefficients)
-    if spline_scale is not None:
-        check_like("spline_scale", spline_scale, (shape[0], shape[2]), coefficients)
-    if base_weight is not None:
-        check_like("base_weight", base_weight, (shape[0], shape[2]), coefficients)
-    return int(degree)
+    edges = (in_features, out_features)
+    check_like(
+        coefficients,
+        ("spline_scale", spline_scale, edges),
+        ("base_weight", base_weight, edges),
+        ("bias", bias, (out_features,)),
+    )
+    return in_features, int(degree)

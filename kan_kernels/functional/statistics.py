@@ -34,8 +34,8 @@ def edge_statistics(
     outside: str = "linear",
 ) -> EdgeStatistics:
     """Differentiable statistics of every edge of `kan_linear` over all rows of `(..., in)`."""
-    degree = check_spline_weights(knots, coefficients, spline_scale, base_weight)
-    check_input(x, knots.shape[0], coefficients)
+    in_features, degree = check_spline_weights(knots, coefficients, spline_scale, base_weight)
+    check_input(x, in_features, coefficients)
     rows = x.reshape(-1, x.shape[-1])
     if rows.shape[0] == 0:
         raise ValueError(f"x must have at least one row, got shape {tuple(x.shape)}")

@@ -26,6 +26,11 @@ class FusedLayer(nn.Module):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
 
+    def tensors(self, names: tuple[str, ...]) -> list[Any]:
+        """These attributes. `nn.Module.__getattr__` alone would take longer than a small kernel."""
+        own = {**self._buffers, **self._parameters}
+        return [own[name] if name in own else getattr(self, name) for name in names]
+
     def check_buffer(self, name: str, value: Tensor) -> None:
         """Raise ValueError if a loaded buffer of the right shape cannot be used."""
 

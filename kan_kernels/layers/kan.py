@@ -7,19 +7,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from kan_kernels.backends.options import compute_dtype
-from kan_kernels.functional.activations import Activation, check_activation
-from kan_kernels.functional.splines import basis_kind, check_spline_order, kan_linear
+from kan_kernels.functional.activations import Activation
+from kan_kernels.functional.splines import kan_linear
 from kan_kernels.functional.statistics import EdgeStatistics, edge_statistics, sparsity_penalty
-from kan_kernels.layers.base import Device, FusedLayer, empty_parameter, finite_range, positive_int
-from kan_kernels.layers.knots import check_knots, data_knots, even_knots, subdivided_knots
+from kan_kernels.layers.base import Device, empty_parameter, positive_int
+from kan_kernels.layers.knots import data_knots, subdivided_knots
 from kan_kernels.layers.refit import refit
 from kan_kernels.layers.samples import sample_rows
+from kan_kernels.layers.spline import SplineLayer
 
-_RECTIFIER_GAIN = 1.6  # SiLU, ReLU, GELU and tanh all shrink a standard normal by about this
+_TENSORS = ("knots", "coefficients", "spline_scale", "base_weight", "bias")
 
 
-class FusedKANLayer(FusedLayer):
+class FusedKANLayer(SplineLayer):
     """A learnable spline on every edge, in the place of an `nn.Linear`.
 
     `y[o] = bias[o] + Σ_i base_weight[i,o] · base_activation(x[i])
@@ -34,8 +34,6 @@ class FusedKANLayer(FusedLayer):
             zero over k more intervals.
     """
 
-    knots: Tensor
-    base_weight: nn.Parameter | None
     bias: nn.Parameter | None
 
     def __init__(
@@ -52,61 +50,39 @@ class FusedKANLayer(FusedLayer):
         base_activation: Activation = "silu",
         outside: str = "linear",
     ) -> None:
-        super().__init__(in_features, out_features, dtype)
-        self.grid_size = positive_int("grid_size", grid_size)
-        self.spline_order = check_spline_order(spline_order)
-        self.grid_range = finite_range("grid_range", grid_range)
-        check_activation(base_activation)
-        self.base_activation = base_activation
-        basis_kind(outside)
-        self.outside = outside
-
-        def parameter(*shape: int) -> nn.Parameter:
-            return empty_parameter(*shape, device=device, dtype=dtype)
-
-        edges = (self.in_features, self.out_features)
-        count = self.grid_size + self.spline_order
-        self.coefficients = parameter(self.in_features, count, self.out_features)
-        self.spline_scale = parameter(*edges)
-        self.register_parameter(
-            "base_weight", None if base_activation is None else parameter(*edges)
+        super().__init__(
+            in_features,
+            out_features,
+            dtype,
+            grid_size,
+            spline_order,
+            grid_range,
+            base_activation,
+            outside,
         )
-        self.register_parameter("bias", parameter(self.out_features) if bias else None)
-        knots_shape = (self.in_features, count + self.spline_order + 1)
-        knots_dtype = compute_dtype(self.coefficients.dtype)
-        self.register_buffer("knots", torch.empty(knots_shape, device=device, dtype=knots_dtype))
+        self.add_splines(self.in_features, (self.out_features,), device, dtype)
+        own_bias = empty_parameter(self.out_features, device=device, dtype=dtype) if bias else None
+        self.register_parameter("bias", own_bias)
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Even knots over `grid_range`, and outputs about as large as a new `nn.Linear`'s."""
-        degree = self.spline_order
-        self.knots.copy_(even_knots(self.grid_size, degree, self.grid_range, self.knots.dtype))
         bound = self.in_features**-0.5
-        noise = 0.25 * bound / self.grid_size  # the slope that it continues outside stays small
-        self.coefficients.uniform_(-noise, noise)
+        self.reset_splines(bound)
         self.spline_scale.fill_(1)
         if self.base_weight is not None:
-            gain = 1 if self.base_activation == "identity" else _RECTIFIER_GAIN
-            self.base_weight.uniform_(-gain * bound, gain * bound)
+            self.base_weight.uniform_(-self.base_gain() * bound, self.base_gain() * bound)
         else:  # the splines start as random straight lines instead
-            reach = 1 + (degree - 1) / self.grid_size
-            line = torch.linspace(-reach, reach, self.grid_size + degree).to(self.coefficients)
             slopes = torch.empty_like(self.spline_scale).uniform_(-bound, bound)
-            self.coefficients += line[:, None] * slopes[:, None]
+            self.coefficients += self.straight_line()[:, None] * slopes[:, None]
         if self.bias is not None:
             self.bias.uniform_(-bound, bound)
 
     def forward(self, input: Tensor) -> Tensor:
+        tensors = self.tensors(_TENSORS)
         return kan_linear(
-            input,
-            self.knots,
-            self.coefficients,
-            self.spline_scale,
-            self.base_weight,
-            self.bias,
-            base_activation=self.base_activation,
-            outside=self.outside,
+            input, *tensors, base_activation=self.base_activation, outside=self.outside
         )
 
     def edge_statistics(self, x: Tensor) -> EdgeStatistics:
@@ -188,16 +164,6 @@ class FusedKANLayer(FusedLayer):
                 if own is not None:
                     own.copy_(value.t()).requires_grad_(value.requires_grad)
         return layer.train(linear.training)
-
-    def check_buffer(self, name: str, value: Tensor) -> None:
-        check_knots(name, value, self.spline_order)
-
-    def extra_repr(self) -> str:
-        return (
-            f"{super().extra_repr()}, bias={self.bias is not None}, grid_size={self.grid_size}, "
-            f"spline_order={self.spline_order}, base_activation={self.base_activation!r}, "
-            f"outside={self.outside!r}"
-        )
 
 
 def _whole(parameter: Any) -> Tensor:

@@ -11,6 +11,7 @@ the gradient of `g · J(z) ż` by z. A Hessian is symmetric, so these close both
 
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
@@ -25,7 +26,8 @@ from kan_kernels.ops.call import Call, Needs, Tensors
 class FusedOp:
     """Subclass it, and make one instance: that registers `torch.ops.kan_kernels.<name>`."""
 
-    name: ClassVar[str]  # also the name of its module in each back end
+    name: ClassVar[str]
+    kernels_name: ClassVar[str] = ""  # its module in each back end, if that is not its name
     inputs: ClassVar[tuple[str, ...]]  # optional ones end in "?"
     options_type: ClassVar[Callable[..., Any]]
     reference: ClassVar[Callable[..., Tensor]]
@@ -59,14 +61,15 @@ class FusedOp:
         found = iter(pull_back(grad))
         return [next(found) if needed else None for needed in needs]
 
+    def kernels(self, call: Call) -> ModuleType:
+        return kernels(call.backend, self.kernels_name or self.name)
+
     def run_forward(self, call: Call, inputs: Tensors) -> Tensor:
-        y: Tensor = kernels(call.backend, self.name).forward(call.options, *inputs)
+        y: Tensor = self.kernels(call).forward(call.options, *inputs)
         return y
 
     def run_backward(self, call: Call, needs: Needs, grad: Tensor, saved: Tensors) -> Tensors:
-        found: Tensors = kernels(call.backend, self.name).backward(
-            call.options, needs, grad, *saved
-        )
+        found: Tensors = self.kernels(call).backward(call.options, needs, grad, *saved)
         return found
 
     def __call__(self, backend: str, options: Any, *inputs: Tensor | None) -> Tensor:

@@ -24,8 +24,9 @@ def backward(
 def _launch(
     options: EdgeOptions, x: Tensor, knots: Tensor, dense: Tensor, by_x: Tensor | None
 ) -> None:
-    tensors = native.dense(knots.dtype, x, None, knots, None, None, None, dense, by_x)
+    tensors = (x, None, knots, None, None, None, dense, by_x)
+    copies: list[Tensor] = []
     native.module.basis(
         torch.get_num_threads(), knots.dtype.itemsize, *x.shape, 0, knots.shape[1],
-        *options, *native.addresses(tensors),
+        *options, *native.addresses(knots.dtype, tensors, copies),
     )  # fmt: skip

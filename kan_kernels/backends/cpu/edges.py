@@ -10,15 +10,15 @@ from kan_kernels.backends.options import EdgeOptions
 
 
 def forward(options: EdgeOptions, *inputs: Any) -> Tensor:
-    dtype = inputs[2].dtype
-    tensors = native.dense(dtype, *inputs)
-    x, coefficients = tensors[0], inputs[3]
+    x, _, knots, coefficients, _, _, _ = inputs
+    dtype = knots.dtype
     batch, in_features = x.shape
     out_features = coefficients.shape[2]
-    y: Tensor = x.new_empty(batch, out_features)
+    y: Tensor = knots.new_empty(batch, out_features)
+    copies: list[Tensor] = []
     native.module.edges_forward(
-        torch.get_num_threads(), dtype.itemsize, batch, in_features, out_features,
-        inputs[2].shape[1], *options, *native.addresses(tensors), y.data_ptr(),
+        torch.get_num_threads(), dtype.itemsize, batch, in_features, out_features, knots.shape[1],
+        *options, *native.addresses(dtype, inputs, copies), y.data_ptr(),
     )  # fmt: skip
     return y if coefficients.dtype is dtype else y.to(coefficients.dtype)
 
@@ -37,21 +37,25 @@ def launch_backward(
     *extra: Tensor,
 ) -> list[Tensor | None]:
     """Run a kernel that takes a layer, then `extra`, then the gradients to fill."""
-    dtype = inputs[2].dtype
-    tensors = native.dense(dtype, *inputs[:6], *extra)
-    x, _, knots, coefficients, scale, base_weight = tensors[:6]
+    x, _, knots, coefficients, scale, base_weight, _ = inputs
+    dtype = knots.dtype
     batch, in_features = x.shape
-    out_features = coefficients.shape[2]
-    allocate = torch.empty_like if batch else torch.zeros_like
-    found: list[Any] = [allocate(x) if needs[0] else None, None, None, None, None]
-    if needs[3] or needs[4] or needs[5]:  # the kernel makes these three together
-        found[1:4] = [t if t is None else allocate(t) for t in (coefficients, scale, base_weight)]
-    if needs[6]:
-        found[4] = x.new_empty(out_features) if batch else x.new_zeros(out_features)
+    _, count, out_features = coefficients.shape
+    allocate = knots.new_empty if batch else knots.new_zeros
+    by_weights = needs[3] or needs[4] or needs[5]  # the kernel makes these three together
+    found = [
+        allocate(batch, in_features) if needs[0] else None,
+        allocate(in_features, count, out_features) if by_weights else None,
+        allocate(in_features, out_features) if by_weights and scale is not None else None,
+        allocate(in_features, out_features) if by_weights and base_weight is not None else None,
+        allocate(out_features) if needs[6] else None,
+    ]
     if batch:
+        copies: list[Tensor] = []
         kernel(
             torch.get_num_threads(), dtype.itemsize, batch, in_features, out_features,
-            knots.shape[1], *options, *native.addresses(tensors + found),
+            knots.shape[1], *options, *native.addresses(dtype, (*inputs[:6], *extra), copies),
+            *[tensor if tensor is None else tensor.data_ptr() for tensor in found],
         )  # fmt: skip
     found[1:1] = None, None
     return native.as_needed(found, needs, inputs)

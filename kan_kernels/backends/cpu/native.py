@@ -1,6 +1,7 @@
 """The compiled module for this processor, and how tensors are handed to it."""
 
 import importlib
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -24,16 +25,23 @@ def load(instruction_set: str) -> ModuleType:
 module: Any = None if ABSENCE else load(instruction_sets()[-1])
 
 
-def dense(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
-    """The tensors as the kernels read them. Keep the list while its addresses are in use."""
-    return [
-        t if t is None or (t.dtype is dtype and t.is_contiguous()) else t.to(dtype).contiguous()
-        for t in tensors
-    ]
+def addresses(
+    dtype: torch.dtype, tensors: Iterable[Tensor | None], copies: list[Tensor]
+) -> list[int]:
+    """Where each tensor lies as a contiguous array of `dtype`, or 0 for None.
 
-
-def addresses(tensors: list[Any]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    Those that had to be converted go into `copies`, which must outlive the kernel's call.
+    """
+    found = []
+    for tensor in tensors:
+        if tensor is None:
+            found.append(0)
+            continue
+        if tensor.dtype is not dtype or not tensor.is_contiguous():
+            tensor = tensor.to(dtype).contiguous()
+            copies.append(tensor)
+        found.append(tensor.data_ptr())
+    return found
 
 
 def as_needed(

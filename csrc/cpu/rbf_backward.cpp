@@ -1,0 +1,227 @@
+// The RBF layer's backward pass. With s = grad f'(d) and u = (x - centre) r, for inverse width r:
+//   by x: 2 Σ s u r        by the centre: -2 r Σ s u        by log sigma: -Σ s u²
+#include "../binding.h"
+#include "rbf.h"
+
+namespace kan {
+namespace {
+
+struct BackwardArguments {
+  RbfArguments layer;
+  const void *y, *grad;
+  void *x, *centres, *log_sigmas;  // their gradients; x's may be null
+};
+
+template <class T>
+struct Job {
+  const Rbf<T>& layer;
+  const T *y, *grad;
+  T *by_x, *by_centres, *by_log_sigmas;
+
+  KAN_INLINE Vec<T> slope(int64_t b, int64_t o, int64_t lanes) const {
+    const int64_t at = b * layer.out + o;
+    return load(grad + at, lanes) * radial_slope(layer.profile, load(y + at, lanes));
+  }
+};
+
+constexpr int kHeld = kRegisters / 4;  // centres whose values and two gradients stay in registers
+
+// One vector of inputs, kHeld centres and a tile of samples. `slopes` is [sample][kHeld]; unless
+// ScaleFirst, it holds s r².
+template <class T, bool ScaleFirst, bool ByX>
+KAN_INLINE void add_pairs(const T* x, T* by_x, const T* slopes, int64_t samples,
+                          const Vec<T>* centres, const Vec<T>* widths, Vec<T>* pulls,
+                          Vec<T>* spreads) {
+  constexpr int L = kLanes<T>;
+  for (int64_t b = 0; b < samples; ++b) {
+    const Vec<T> row = load(x + b * L);
+    Vec<T> sums[2] = {load(by_x + b * L)};
+    KAN_UNROLL
+    for (int n = 0; n < kHeld; ++n) {
+      const Vec<T> u = ScaleFirst ? (row - centres[n]) * widths[n] : row - centres[n];
+      const Vec<T> pull = slopes[b * kHeld + n] * u;
+      pulls[n] += pull;
+      spreads[n] += pull * u;
+      const Vec<T> share = ScaleFirst ? pull * widths[n] : pull;
+      sums[n % 2] = n == 1 ? share : sums[n % 2] + share;
+    }
+    if (ByX) store(by_x + b * L, sums[0] + sums[1]);
+  }
+}
+
+// Vectorised over inputs, so neither gradient needs a sum across lanes.
+template <class T, bool ScaleFirst, bool ByX>
+void backward_wide(const Job<T>& job, Range all_samples, Range all_centres) {
+  constexpr int L = kLanes<T>, kTile = 128, kBlock = 512;
+  const Rbf<T>& layer = job.layer;
+  const int64_t in = layer.in, group_size = kTile * kHeld + 16;
+  Buffer<T> slopes(kBlock / kHeld * group_size), x(kTile * L), by_x(kTile * L),
+      spread_sums(kBlock * L);
+
+  all_centres.in_pieces(kBlock, kHeld, [&](Range outputs) {
+    std::memset(spread_sums.get(), 0, outputs.size() * L * sizeof(T));
+    all_samples.in_pieces(kTile, 1, [&](Range samples) {
+      const bool add = samples.begin > all_samples.begin;
+      for (int64_t b = 0; b < samples.size(); ++b) {
+        constexpr int kStep = max(L, kHeld);
+        for (int64_t o = 0; o < outputs.size(); o += kStep) {
+          T row[kStep] = {};
+          for (int at = 0; at < kStep && o + at < outputs.size(); at += L) {
+            const int64_t centre = outputs.begin + o + at, lanes = outputs.end - centre;
+            Vec<T> s = job.slope(samples.begin + b, centre, lanes);
+            if (!ScaleFirst)
+              s *= load(layer.inverse_widths + centre, lanes) *
+                   load(layer.inverse_widths + centre, lanes);
+            store(row + at, s);
+          }
+          KAN_UNROLL
+          for (int at = 0; at < kStep; at += kHeld) {
+            std::memcpy(&slopes[(o + at) / kHeld * group_size + b * kHeld], row + at,
+                        kHeld * sizeof(T));
+          }
+        }
+      }
+
+      for (int64_t i = 0; i < in; i += L) {
+        const int64_t lanes = in - i;
+        for (int64_t b = 0; b < samples.size(); ++b) {
+          store(&x[b * L], load(layer.x + (samples.begin + b) * in + i, lanes));
+          store(&by_x[b * L], Vec<T>{});
+        }
+        for (int64_t first = outputs.begin; first < outputs.end; first += kHeld) {
+          Vec<T> centres[kHeld], widths[kHeld], pulls[kHeld] = {}, spreads[kHeld] = {};
+          KAN_UNROLL
+          for (int n = 0; n < kHeld; ++n) {
+            const int64_t o = min(first + n, outputs.end - 1);
+            centres[n] = load(layer.centres + o * in + i, lanes);
+            __builtin_prefetch(job.by_centres + o * in + i);
+            __builtin_prefetch(layer.centres + min(o + kHeld, outputs.end - 1) * in + i);
+            if (!ScaleFirst) continue;
+            widths[n] = layer.per_input ? load(layer.inverse_widths + o * in + i, lanes)
+                                        : broadcast(layer.inverse_widths[o]);
+          }
+          const T* group = &slopes[(first - outputs.begin) / kHeld * group_size];
+          add_pairs<T, ScaleFirst, ByX>(x.get(), by_x.get(), group, samples.size(), centres,
+                                        ScaleFirst ? opaque(widths) : nullptr, pulls, spreads);
+          KAN_UNROLL
+          for (int n = 0; n < kHeld; ++n) {
+            const int64_t o = first + n;
+            if (o >= outputs.end) continue;
+            deposit(job.by_centres + o * in + i,
+                    ScaleFirst ? -2 * pulls[n] * widths[n] : -2 * pulls[n], lanes, add);
+            if (layer.per_input) {
+              deposit(job.by_log_sigmas + o * in + i, -spreads[n], lanes, add);
+            } else {
+              deposit(&spread_sums[(o - outputs.begin) * L], spreads[n], L, true);
+            }
+          }
+        }
+        for (int64_t b = 0; ByX && b < samples.size(); ++b) {
+          deposit(job.by_x + (samples.begin + b) * in + i, 2 * load(&by_x[b * L]), lanes,
+                  outputs.begin > all_centres.begin);
+        }
+      }
+    });
+    for (int64_t o = outputs.begin; !layer.per_input && o < outputs.end; ++o) {
+      job.by_log_sigmas[o] = -sum_lanes<T>(load(&spread_sums[(o - outputs.begin) * L]));
+    }
+  });
+}
+
+// Too few inputs to fill a vector: vectorised over centres.
+template <class T, int In>
+void backward_narrow(const Job<T>& job, Range all_samples, Range all_centres) {
+  constexpr int L = kLanes<T>, kTile = 8, kBlock = 1024, kRun = 512;
+  const Rbf<T>& layer = job.layer;
+  const int64_t stride = round_up(min(all_centres.size(), kBlock), L) + L;
+  Buffer<T> packed(4 * In * stride), by_x(round_up(kTile * In, L) * L);
+  T *centres = packed.get(), *widths = centres + In * stride;
+  T *pull_sums = widths + In * stride, *spread_sums = pull_sums + In * stride;
+  const int width_step = layer.scale_first;
+
+  all_centres.in_pieces(kBlock, L, [&](Range outputs) {
+    layer.pack(outputs, stride, centres, widths);
+    all_samples.in_pieces(kRun, kTile, [&](Range run) {  // summed apart, which keeps rounding down
+      std::memset(pull_sums, 0, 2 * In * stride * sizeof(T));
+      run.in_pieces(kTile, kTile, [&](Range samples) {
+        for (int64_t o = 0; o < outputs.size(); o += L) {
+          Vec<T> pulls[In] = {}, spreads[In] = {};
+          T* shares = job.by_x ? by_x.get() : nullptr;
+          for (int64_t b = samples.begin; b < samples.end; ++b) {
+            const Vec<T> s = job.slope(b, outputs.begin + o, outputs.size() - o);
+            KAN_UNROLL
+            for (int i = 0; i < In; ++i) {
+              const Vec<T> r = load(widths + i * width_step * stride + o);
+              const Vec<T> u = (layer.x[b * In + i] - load(centres + i * stride + o)) * r;
+              const Vec<T> pull = s * u;
+              pulls[i] += pull;
+              spreads[i] += pull * u;
+              if (shares) deposit(shares + ((b - samples.begin) * In + i) * L, pull * r, L, o > 0);
+            }
+          }
+          KAN_UNROLL
+          for (int i = 0; i < In; ++i) {
+            const Vec<T> r = load(widths + i * width_step * stride + o);
+            deposit(pull_sums + i * stride + o, -2 * pulls[i] * r, L, true);
+            deposit(spread_sums + i * layer.per_input * stride + o, -spreads[i], L, true);
+          }
+        }
+        for (int64_t n = 0, count = samples.size() * In; job.by_x && n < count; n += L) {
+          deposit(job.by_x + samples.begin * In + n, 2 * sum_each(&by_x[n * L]), count - n,
+                  outputs.begin > all_centres.begin);
+        }
+      });
+      const bool add = run.begin > all_samples.begin;
+      const int sigmas = layer.per_input ? In : 1;
+      store_columns(pull_sums, stride, outputs.size(), In, job.by_centres + outputs.begin * In, In,
+                    add);
+      store_columns(spread_sums, stride, outputs.size(), sigmas,
+                    job.by_log_sigmas + outputs.begin * sigmas, sigmas, add);
+    });
+  });
+}
+
+template <class T>
+void backward(const Job<T>& job, Range samples, Range centres) {
+  const FlushDenormals flush;
+  if (job.layer.in <= kLanes<T> / 2) {
+    return with_constant<1, kLanes<T> / 2>(
+        job.layer.in, [&](auto in) { backward_narrow<T, in>(job, samples, centres); });
+  }
+  with_constant<0, 3>(2 * job.layer.scale_first + !!job.by_x, [&](auto form) {
+    backward_wide<T, form / 2, form % 2>(job, samples, centres);
+  });
+}
+
+const char* rbf_backward(const BackwardArguments& a) {
+  return with_scalar(a.layer.scalar_bytes, [&](auto scalar) {
+    using T = decltype(scalar);
+    const Rbf<T> layer(a.layer);
+    // Split the longer side, so that the gradient which each thread sums apart is the smaller.
+    const bool by_centres = layer.out > layer.batch;
+    const Range samples{0, layer.batch}, centres{0, layer.out};
+    const int64_t parts = min(useful_threads(layer.threads, 2 * layer.cycles()),
+                              ceil_div(max(layer.out, layer.batch), 16));
+    const int64_t sample_parts = by_centres ? 1 : parts, size = layer.out * layer.in;
+    const PartialSums<T> x(static_cast<T*>(a.x), layer.batch * layer.in, by_centres ? parts : 1);
+    const PartialSums<T> pulls(static_cast<T*>(a.centres), size, sample_parts);
+    const PartialSums<T> spreads(static_cast<T*>(a.log_sigmas), layer.per_input ? size : layer.out,
+                                 sample_parts);
+    run_tasks(parts, layer.threads, [&](int64_t part) {
+      const int64_t own = by_centres ? 0 : part;
+      const Job<T> job{layer,
+                       static_cast<const T*>(a.y),
+                       static_cast<const T*>(a.grad),
+                       x[part - own],
+                       pulls[own],
+                       spreads[own]};
+      backward(job, by_centres ? samples : samples.part(part, parts, 16),
+               by_centres ? centres.part(part, parts, 16) : centres);
+    });
+    for (const auto* sums : {&x, &pulls, &spreads}) sums->combine();
+  });
+}
+KAN_EXPORT(rbf_backward, BackwardArguments);
+
+}  // namespace
+}  // namespace kan

@@ -1,0 +1,74 @@
+// The backward pass over sorted samples, vectorised over outputs.
+#pragma once
+
+#include "gradients.h"
+#include "runs.h"
+
+namespace kan {
+
+// One input, one chunk of outputs and one tile of sorted samples.
+template <class T>
+struct SortedChunk {
+  const Runs<T>& runs;
+  const T* records;
+  int64_t slope_offset;
+  int64_t input;
+  Range outputs;
+  int64_t width;
+  const T* weights;    // packed
+  T* weight_gradient;  // packed and zeroed, or null
+  T* x_gradient;       // or null; a vector per sorted sample, whose lanes will be summed
+  bool first;          // whether x_gradient is still to be initialised
+};
+
+// Adds the chunk's share to its gradients. `grad` is [sample][chunk's width].
+template <class T>
+void add_chunk(const Layer<T>& layer, const SortedChunk<T>& chunk, const T* grad);
+
+// The walk of a backward pass over sorted samples. `prepare(samples, outputs)` comes before the
+// inputs of a tile and block of outputs; `visit(chunk)` adds one chunk's share to the gradients.
+template <class T, class Prepare, class Visit>
+void walk_sorted(const Layer<T>& layer, Range all_samples, Range inputs, const Gradients<T>& into,
+                 int64_t tile, int64_t block, bool always_values, Prepare prepare, Visit visit) {
+  constexpr int L = kLanes<T>, kChunk = kChunkVectors * L;
+  const TileReader<T> reader(layer, tile, inputs, into.coefficients || always_values, into.x);
+  const InputGradient<T> x_gradient(layer, tile, inputs, into.x);
+  const int64_t record_size = reader.record_size();
+  Runs<T> runs(layer, tile, record_size);
+  Buffer<T> records(tile / L * record_size), by_x(tile * L);
+  Buffer<T> weights(layer.rows * kChunk), by_weights(layer.rows * kChunk);
+
+  Range{0, layer.out}.in_pieces(block, kChunk, [&](Range outputs) {
+    all_samples.in_pieces(tile, L, [&](Range samples) {
+      prepare(samples, outputs);
+      for (int64_t i = inputs.begin; i < inputs.end && (into.x || into.coefficients); ++i) {
+        reader.read(samples, i, records.get(), record_size);
+        runs.sort(records.get(), samples.size());
+        for (int64_t o = outputs.begin; o < outputs.end; o += kChunk) {
+          const Range chunk{o, min(o + kChunk, outputs.end)};
+          const int64_t width = round_up(chunk.size(), L);
+          if (into.x || always_values) layer.pack(i, chunk, weights.get());
+          if (into.coefficients) std::memset(by_weights.get(), 0, layer.rows * width * sizeof(T));
+          visit(SortedChunk<T>{runs, records.get(), reader.slope_offset(), i, chunk, width,
+                               weights.get(), into.coefficients ? by_weights.get() : nullptr,
+                               into.x ? by_x.get() : nullptr, o == outputs.begin});
+          if (!into.coefficients) continue;
+          unpack(layer, into, i, chunk, by_weights.get(), samples.begin > all_samples.begin);
+        }
+        if (!into.x) continue;
+        T* column = x_gradient.column(i);
+        const uint16_t* order = runs.order();
+        for (int64_t n = 0; n < samples.size(); n += L) {
+          T sums[L];
+          store(sums, sum_each(&by_x[n * L]));
+          const int lanes = min(L, samples.size() - n);
+          KAN_UNROLL_4
+          for (int lane = 0; lane < lanes; ++lane) column[order[n + lane]] = sums[lane];
+        }
+        x_gradient.finish(samples, i, outputs.begin > 0);
+      }
+    });
+  });
+}
+
+}  // namespace kan

@@ -1,0 +1,28 @@
+"""The FastKAN layer as a function."""
+
+from torch import Tensor
+
+from kan_kernels.backends.options import GAUSSIAN
+from kan_kernels.functional.arguments import check_device, check_float, check_like, run_layer
+from kan_kernels.functional.splines import edge_rows
+
+
+def gaussian_linear(
+    x: Tensor, centres: Tensor, coefficients: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`y[o] = bias[o] + Σ_i Σ_g coefficients[i,g,o] · exp(-((x[i] - centres[g]) / h)²)`.
+
+    The two or more `centres` must rise evenly, with spacing h; that is not checked per call.
+    """
+    check_float("centres", centres)
+    check_float("coefficients", coefficients)
+    shape = coefficients.shape
+    if len(shape) != 3 or centres.shape != shape[1:2] or shape[1] < 2 or 0 in shape:
+        raise ValueError(
+            "centres and coefficients must have shapes (n,) and (in, n, out), with n at least 2, "
+            f"got {tuple(centres.shape)} and {tuple(shape)}"
+        )
+    check_device("centres", centres, coefficients)
+    check_like(coefficients, ("bias", bias, shape[2:]))
+    settings = (centres.expand(shape[:2]), GAUSSIAN, 0, None)
+    return run_layer(edge_rows, x, shape[0], (coefficients, None, None, bias), settings)

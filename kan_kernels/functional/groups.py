@@ -1,0 +1,70 @@
+"""Splines that a group of inputs share."""
+
+import torch
+from torch import Tensor
+
+from kan_kernels.functional.activations import Activation
+from kan_kernels.functional.arguments import check_float, check_like, run_layer
+from kan_kernels.functional.splines import basis_kind, check_spline_weights, edge_rows
+
+
+def group_spline(
+    x: Tensor,
+    knots: Tensor,
+    coefficients: Tensor,
+    base_weight: Tensor | None = None,
+    *,
+    base_activation: Activation = "silu",
+    outside: str = "linear",
+) -> Tensor:
+    """A learnable activation, `(..., in) -> (..., in)`, with one φ per group of inputs.
+
+    `φ(x) = base_weight · base_activation(x) + Σ_c coefficients[c] · B_c(x)`. The shapes are `knots`
+    (groups, G + 2k + 1), `coefficients` (groups, G + k) and `base_weight` (groups,). The groups are
+    consecutive inputs, split as by `torch.tensor_split`.
+    """
+    check_float("x", x)
+    check_float("coefficients", coefficients)
+    if coefficients.dim() != 2:
+        raise ValueError(
+            f"coefficients must have shape (groups, G + k), got {tuple(coefficients.shape)}"
+        )
+    check_like(coefficients, ("base_weight", base_weight, coefficients.shape[:1]))
+    edges = (
+        coefficients.unsqueeze(2),
+        None,
+        None if base_weight is None else base_weight.unsqueeze(1),
+    )
+    groups, degree = check_spline_weights(knots, *edges)
+    if x.dim() == 0 or x.size(-1) < groups:
+        raise ValueError(f"x must have at least {groups} features, one per group")
+    settings = (knots, basis_kind(outside), degree, base_activation)
+    return run_layer(_group_rows, x, x.size(-1), edges, settings)
+
+
+def _group_rows(
+    x: Tensor,
+    coefficients: Tensor,
+    scale: None,
+    base_weight: Tensor | None,
+    knots: Tensor,
+    kind: int,
+    degree: int,
+    activation: Activation,
+) -> Tensor:
+    """Each group is a layer of one edge, whose samples are all of the group's values."""
+    groups = knots.shape[0]
+    size, larger = divmod(x.shape[1], groups)
+    parts = x.split([size + (group < larger) for group in range(groups)], 1)
+    bases = [None] * groups if base_weight is None else base_weight.split(1)
+    return torch.cat(
+        [
+            edge_rows(
+                part.reshape(-1, 1), own, scale, base, None, row, kind, degree, activation
+            ).view(part.shape)
+            for part, own, base, row in zip(
+                parts, coefficients.split(1), bases, knots.split(1), strict=True
+            )
+        ],
+        1,
+    )

@@ -1,0 +1,72 @@
+"""The RBF layer as functions."""
+
+from torch import Tensor
+
+from kan_kernels.backends.choice import choose
+from kan_kernels.backends.options import RBF_KERNELS, RbfOptions
+from kan_kernels.functional.arguments import check_float, check_like, run_layer
+from kan_kernels.ops.rbf import rbf as rbf_op
+from kan_kernels.ops.rbf_readout import rbf_readout as readout_op
+
+
+def rbf(x: Tensor, centres: Tensor, log_sigmas: Tensor, *, kernel: str = "gaussian") -> Tensor:
+    """One radial function per centre: `(..., in) -> (..., out)`.
+
+    `centres` is (out, in), and `log_sigmas` (out,) or (out, in). With
+    `d[o] = Σ_i (x[i] - centres[o,i])² / exp(log_sigmas)`, the kernel "gaussian" gives `exp(-d)`,
+    "inverse_quadratic" `1 / (1 + d)`, and "inverse_multiquadric" `1 / sqrt(1 + d)`.
+    """
+    _check_centres(centres, log_sigmas)
+    return run_layer(
+        _rbf_rows, x, centres.shape[1], (centres, log_sigmas), (rbf_options(kernel),), cast=False
+    )
+
+
+def rbf_linear(
+    x: Tensor,
+    centres: Tensor,
+    log_sigmas: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    kernel: str = "gaussian",
+) -> Tensor:
+    """`F.linear(rbf(x, centres, log_sigmas), weight, bias)`, without a batch x centres tensor."""
+    _check_centres(centres, log_sigmas)
+    check_float("weight", weight)
+    outputs = weight.shape[0] if weight.dim() else 1
+    check_like(centres, ("weight", weight, (outputs, centres.shape[0])), ("bias", bias, (outputs,)))
+    weights = (centres, log_sigmas, weight, bias)
+    return run_layer(
+        _readout_rows, x, centres.shape[1], weights, (rbf_options(kernel),), cast=False
+    )
+
+
+def rbf_options(kernel: str) -> RbfOptions:
+    if kernel not in RBF_KERNELS:
+        raise ValueError(f"kernel must be one of {', '.join(RBF_KERNELS)}; got {kernel!r}")
+    return RbfOptions(RBF_KERNELS.index(kernel))
+
+
+def _rbf_rows(x: Tensor, centres: Tensor, log_sigmas: Tensor, options: RbfOptions) -> Tensor:
+    return rbf_op(choose("rbf", x, centres), options, x, centres, log_sigmas)
+
+
+def _readout_rows(
+    x: Tensor,
+    centres: Tensor,
+    log_sigmas: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: RbfOptions,
+) -> Tensor:
+    return readout_op(choose("rbf", x, centres), options, x, centres, log_sigmas, weight, bias)
+
+
+def _check_centres(centres: Tensor, log_sigmas: Tensor) -> None:
+    check_float("centres", centres)
+    check_float("log_sigmas", log_sigmas)
+    shape = centres.shape
+    if len(shape) != 2 or 0 in shape:
+        raise ValueError(f"centres must have a non-empty shape (out, in), got {tuple(shape)}")
+    check_like(centres, ("log_sigmas", log_sigmas, shape if log_sigmas.dim() == 2 else shape[:1]))

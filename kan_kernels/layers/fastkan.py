@@ -1,0 +1,103 @@
+"""The FastKAN layer."""
+
+import torch
+from torch import Tensor, nn
+
+from kan_kernels.backends.options import compute_dtype
+from kan_kernels.functional.activations import Activation, activate, check_activation
+from kan_kernels.functional.arguments import check_input
+from kan_kernels.functional.gaussians import gaussian_linear
+from kan_kernels.layers.base import Device, FusedLayer, empty_parameter, finite_range, positive_int
+from kan_kernels.layers.knots import even_knots
+
+_LEAST_NORMALISED_INPUTS = 4  # LayerNorm takes away two degrees of freedom
+
+
+class FusedFastKANLayer(FusedLayer):
+    """A KAN layer whose edges are sums of Gaussians on an even grid.
+
+    With `z = LayerNorm(x)` and h the spacing of the `num_grids` centres over `grid_range`,
+    `y[o] = bias[o] + Σ_i base_weight[i,o] · base_activation(x[i])
+                    + Σ_i Σ_g coefficients[i,g,o] · exp(-((z[i] - centres[g]) / h)²)`.
+
+    `layernorm` is True, False, or "auto", which leaves it out below four inputs.
+    """
+
+    centres: Tensor
+    base_weight: nn.Parameter | None
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        num_grids: int = 8,
+        grid_range: tuple[float, float] = (-2.0, 2.0),
+        layernorm: bool | str = "auto",
+        base_activation: Activation = "silu",
+    ) -> None:
+        super().__init__(in_features, out_features, dtype)
+        self.num_grids = positive_int("num_grids", num_grids, least=2)
+        self.grid_range = finite_range("grid_range", grid_range)
+        check_activation(base_activation)
+        self.base_activation = base_activation
+        if layernorm not in (True, False, "auto"):
+            raise ValueError(f'layernorm must be True, False or "auto", got {layernorm!r}')
+        if layernorm == "auto":
+            layernorm = self.in_features >= _LEAST_NORMALISED_INPUTS
+        self.layernorm = (
+            nn.LayerNorm(self.in_features, device=device, dtype=dtype) if layernorm else None
+        )
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return empty_parameter(*shape, device=device, dtype=dtype)
+
+        edges = (self.in_features, self.out_features)
+        self.coefficients = parameter(self.in_features, self.num_grids, self.out_features)
+        self.register_parameter(
+            "base_weight", None if base_activation is None else parameter(*edges)
+        )
+        self.register_parameter("bias", parameter(self.out_features) if bias else None)
+        centres_dtype = compute_dtype(self.coefficients.dtype)
+        self.register_buffer(
+            "centres", torch.empty(self.num_grids, device=device, dtype=centres_dtype)
+        )
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        self.centres.copy_(
+            even_knots(self.num_grids - 1, 0, self.grid_range, self.centres.dtype)[0]
+        )
+        if self.layernorm is not None:
+            self.layernorm.reset_parameters()
+        bound = self.in_features**-0.5
+        self.coefficients.uniform_(-bound / 2, bound / 2)
+        for parameter in (self.base_weight, self.bias):
+            if parameter is not None:
+                parameter.uniform_(-bound, bound)
+
+    def forward(self, input: Tensor) -> Tensor:
+        names = ("centres", "coefficients", "base_weight", "bias")
+        centres, coefficients, base_weight, bias = self.tensors(names)
+        check_input(input, self.in_features, coefficients)
+        normalised = input if self.layernorm is None else self.layernorm(input)
+        y = gaussian_linear(normalised, centres, coefficients, bias)
+        if base_weight is None:
+            return y
+        return y + nn.functional.linear(activate(self.base_activation, input), base_weight.T)
+
+    def check_buffer(self, name: str, value: Tensor) -> None:
+        steps = value.double().diff()
+        if not (steps.min() > 0 and steps.max() - steps.min() < 0.1 * steps.mean()):
+            raise ValueError(f"{name} must rise evenly, got {value}")
+
+    def extra_repr(self) -> str:
+        return (
+            f"{super().extra_repr()}, bias={self.bias is not None}, num_grids={self.num_grids}, "
+            f"base_activation={self.base_activation!r}"
+        )

@@ -1,0 +1,75 @@
+"""The group KAN layer."""
+
+import torch
+from torch import Tensor, nn
+
+from kan_kernels.functional.activations import Activation
+from kan_kernels.functional.arguments import check_input
+from kan_kernels.functional.groups import group_spline
+from kan_kernels.layers.base import Device, positive_int
+from kan_kernels.layers.spline import SplineLayer
+
+
+class GroupKANLayer(SplineLayer):
+    """A learnable activation for each of `groups` runs of inputs, and then an `nn.Linear`.
+
+    It has about as many parameters as the Linear alone, for models too wide for a spline per edge.
+    With fewer inputs than `groups`, each input is its own group. The other options are
+    `FusedKANLayer`'s.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        groups: int = 8,
+        grid_size: int = 5,
+        spline_order: int = 3,
+        grid_range: tuple[float, float] = (-1.0, 1.0),
+        base_activation: Activation = "silu",
+        outside: str = "linear",
+    ) -> None:
+        super().__init__(
+            in_features,
+            out_features,
+            dtype,
+            grid_size,
+            spline_order,
+            grid_range,
+            base_activation,
+            outside,
+        )
+        self.groups = min(positive_int("groups", groups), self.in_features)
+        self.add_splines(self.groups, (), device, dtype)
+        self.linear = nn.Linear(self.in_features, self.out_features, bias, device, dtype)
+        self.reset_parameters()
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.linear.bias
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Each activation starts near the base activation, or the identity without one."""
+        self.reset_splines(1)
+        if self.base_weight is None:
+            self.coefficients += self.straight_line()
+        else:
+            self.base_weight.fill_(self.base_gain())
+        self.linear.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        splines = self.tensors(("knots", "coefficients", "base_weight"))
+        check_input(input, self.in_features, splines[1])
+        values = group_spline(
+            input, *splines, base_activation=self.base_activation, outside=self.outside
+        )
+        y: Tensor = self.linear(values)
+        return y
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, groups={self.groups}"

@@ -1,0 +1,86 @@
+"""The RBF layer."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kan_kernels.functional.radial import rbf, rbf_linear, rbf_options
+from kan_kernels.layers.base import Device, FusedLayer, empty_parameter
+from kan_kernels.layers.kmeans import kmeans, squared_spacing
+from kan_kernels.layers.samples import sample_rows
+
+
+class FusedRBFLayer(FusedLayer):
+    """One radial basis function per output, each with a learnable centre and width.
+
+    With `d[o] = Σ_i (x[i] - centres[o,i])² / exp(log_sigmas[o])`, the `kernel` "gaussian" gives
+    `exp(-d)`, "inverse_quadratic" `1 / (1 + d)`, and "inverse_multiquadric" `1 / sqrt(1 + d)`.
+    `per_dimension_sigma` gives each centre a width per input: `log_sigmas[o,i]`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        kernel: str = "gaussian",
+        per_dimension_sigma: bool = False,
+    ) -> None:
+        if isinstance(device, bool):
+            raise TypeError("FusedRBFLayer has no bias: its third argument is the device")
+        super().__init__(in_features, out_features, dtype)
+        rbf_options(kernel)
+        self.kernel = kernel
+        shape = (self.out_features, self.in_features)
+        self.centres = empty_parameter(*shape, device=device, dtype=dtype)
+        sigmas = shape if per_dimension_sigma else shape[:1]
+        self.log_sigmas = empty_parameter(*sigmas, device=device, dtype=dtype)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """For standard-normal inputs: centres among them, and widths that reach the next centre."""
+        self.centres.normal_()
+        # Two points lie 2 * in_features apart, squared; n centres bring the nearest this much closer.
+        crowding = self.out_features ** (-1 / self.in_features)
+        self.log_sigmas.fill_(math.log(2 * self.in_features * crowding))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return rbf(input, *self.tensors(("centres", "log_sigmas")), kernel=self.kernel)
+
+    def read_out(self, input: Tensor, linear: nn.Linear) -> Tensor:
+        """`linear(self(input))`, without a batch x centres tensor in either direction."""
+        weights = (self.centres, self.log_sigmas, linear.weight, linear.bias)
+        return rbf_linear(input, *weights, kernel=self.kernel)
+
+    @torch.no_grad()
+    def init_from_data(self, x: Any, seed: int | None = None) -> None:
+        """Put the centres on `(..., in)` data by k-means, with widths from their spacing.
+
+        With a width per input, distances are taken in units of each column's spread. A `seed`
+        leaves torch's global generator alone.
+        """
+        rows = sample_rows(x, self.in_features, self.centres).double()
+        if len(rows) < self.out_features:
+            raise ValueError(f"x has {len(rows)} rows, fewer than the {self.out_features} centres")
+        origin, unit = rows.mean(0), rows.std(0, correction=0)
+        if self.log_sigmas.dim() == 1:
+            unit = unit.square().mean(0, keepdim=True).sqrt()
+        unit = torch.where(unit > 0, unit, 1)
+        rows = (rows - origin) / unit
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        centres, scatter = kmeans(rows, self.out_features, generator)
+        sigmas = torch.maximum(2 * squared_spacing(centres), 2 * scatter)
+        sigmas = torch.where(sigmas > 0, sigmas, 1)
+        self.centres.copy_(origin + unit * centres)
+        self.log_sigmas.copy_((sigmas[:, None] * unit.square()).log().view_as(self.log_sigmas))
+
+    def extra_repr(self) -> str:
+        return (
+            f"{super().extra_repr()}, kernel={self.kernel!r}, "
+            f"per_dimension_sigma={self.log_sigmas.dim() == 2}"
+        )

@@ -1,0 +1,81 @@
+"""What the layers made of B-splines share: their options, knots and starting values."""
+
+import torch
+from torch import Tensor, nn
+
+from kan_kernels.backends.options import compute_dtype
+from kan_kernels.functional.activations import Activation, check_activation
+from kan_kernels.functional.splines import basis_kind, check_spline_order
+from kan_kernels.layers.base import Device, FusedLayer, empty_parameter, finite_range, positive_int
+from kan_kernels.layers.knots import check_knots, even_knots
+
+_RECTIFIER_GAIN = 1.6  # SiLU, ReLU, GELU and tanh all shrink a standard normal by about this
+
+
+class SplineLayer(FusedLayer):
+    knots: Tensor
+    base_weight: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        dtype: torch.dtype | None,
+        grid_size: int,
+        spline_order: int,
+        grid_range: tuple[float, float],
+        base_activation: Activation,
+        outside: str,
+    ) -> None:
+        super().__init__(in_features, out_features, dtype)
+        self.grid_size = positive_int("grid_size", grid_size)
+        self.spline_order = check_spline_order(spline_order)
+        self.grid_range = finite_range("grid_range", grid_range)
+        check_activation(base_activation)
+        self.base_activation = base_activation
+        basis_kind(outside)
+        self.outside = outside
+
+    def add_splines(
+        self, grids: int, outputs: tuple[int, ...], device: Device, dtype: torch.dtype | None
+    ) -> None:
+        """Register `knots` for so many grids, and their `coefficients` and `base_weight`."""
+        count = self.grid_size + self.spline_order
+        self.coefficients = empty_parameter(grids, count, *outputs, device=device, dtype=dtype)
+        if outputs:
+            self.spline_scale = empty_parameter(grids, *outputs, device=device, dtype=dtype)
+        base_weight = empty_parameter(grids, *outputs, device=device, dtype=dtype)
+        self.register_parameter(
+            "base_weight", None if self.base_activation is None else base_weight
+        )
+        knots_dtype = compute_dtype(self.coefficients.dtype)
+        knots = torch.empty(grids, count + self.spline_order + 1, device=device, dtype=knots_dtype)
+        self.register_buffer("knots", knots)
+
+    def reset_splines(self, size: float) -> None:
+        """Even knots, and noise that is small beside `size`, in its slope outside the grid too."""
+        self.knots.copy_(
+            even_knots(self.grid_size, self.spline_order, self.grid_range, self.knots.dtype)
+        )
+        noise = 0.25 * size / self.grid_size
+        self.coefficients.uniform_(-noise, noise)
+
+    def straight_line(self) -> Tensor:
+        """The coefficients of the line from -1 to 1 across an even grid."""
+        reach = 1 + (self.spline_order - 1) / self.grid_size
+        return torch.linspace(-reach, reach, self.grid_size + self.spline_order).to(
+            self.coefficients
+        )
+
+    def base_gain(self) -> float:
+        return 1 if self.base_activation == "identity" else _RECTIFIER_GAIN
+
+    def check_buffer(self, name: str, value: Tensor) -> None:
+        check_knots(name, value, self.spline_order)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{super().extra_repr()}, bias={self.bias is not None}, grid_size={self.grid_size}, "
+            f"spline_order={self.spline_order}, base_activation={self.base_activation!r}, "
+            f"outside={self.outside!r}"
+        )

@@ -1,0 +1,78 @@
+"""An RBF layer and a linear read-out, with no batch x centres tensor in either direction.
+
+Rows go through the back end's RBF kernel in chunks that stay in cache, and backward makes each
+chunk again.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kan_kernels.backends.options import RbfOptions, compute_dtype
+from kan_kernels.backends.reference import rbf as reference_rbf
+from kan_kernels.ops.call import Call, Needs, Tensors, add
+from kan_kernels.ops.fused_op import FusedOp
+
+_PAIRS_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 23}
+_LEAST_ROWS = 128  # each chunk reads all the centres
+
+
+class _RbfReadout(FusedOp):
+    name = "rbf_readout"
+    kernels_name = "rbf"
+    inputs = ("x", "centres", "log_sigmas", "weight", "bias?")
+    options_type = RbfOptions
+
+    @staticmethod
+    def reference(options: RbfOptions, *inputs: Any) -> Tensor:
+        x, centres, log_sigmas, weight, bias = _widened(inputs)
+        y = F.linear(reference_rbf.forward(options, x, centres, log_sigmas), weight, bias)
+        return y.to(inputs[3].dtype)
+
+    def empty_output(self, options: RbfOptions, *inputs: Any) -> Tensor:
+        x, _, _, weight, _ = inputs
+        return torch.empty(x.shape[0], weight.shape[0], dtype=weight.dtype, device=x.device)
+
+    def run_forward(self, call: Call, inputs: Any) -> Tensor:
+        x, centres, log_sigmas, weight, bias = _widened(inputs)
+        rbf, size = self.kernels(call), _chunk_rows(centres)
+        y = self.empty_output(call.options, *inputs)
+        for rows, into in zip(x.split(size), y.split(size), strict=True):
+            into.copy_(F.linear(rbf.forward(call.options, rows, centres, log_sigmas), weight, bias))
+        return y
+
+    def run_backward(self, call: Call, needs: Needs, grad: Tensor, saved: Any) -> Tensors:
+        x, centres, log_sigmas, weight, _ = _widened(saved)
+        rbf, size = self.kernels(call), _chunk_rows(centres)
+        grad = grad.to(x.dtype)
+        by_x = torch.empty_like(x, memory_format=torch.contiguous_format) if needs[0] else None
+        sums: list[Tensor | None] = [None, None, None]
+        for start in range(0, max(len(x), 1), size):
+            rows, rows_grad = x[start : start + size], grad[start : start + size]
+            layer = (rows, centres, log_sigmas)
+            values = rbf.forward(call.options, *layer)
+            found = [None, None, None, rows_grad.T @ values if needs[3] else None]
+            if any(needs[:3]):
+                by_values = rows_grad * weight if len(weight) == 1 else rows_grad @ weight
+                found[:3] = rbf.backward(call.options, needs[:3], by_values, *layer, values)
+            if by_x is not None:
+                by_x[start : start + size] = found[0]
+            sums = list(map(add, sums, found[1:]))
+        gradients = (by_x, *sums, grad.sum(0) if needs[4] else None)
+        return [
+            g if g is None else g.to(like.dtype) for g, like in zip(gradients, saved, strict=True)
+        ]
+
+
+def _widened(inputs: Any) -> list[Any]:
+    dtype = compute_dtype(inputs[0].dtype)
+    return [None if tensor is None else tensor.to(dtype) for tensor in inputs]
+
+
+def _chunk_rows(centres: Tensor) -> int:
+    return max(_PAIRS_AT_ONCE[centres.device.type] // len(centres), _LEAST_ROWS)
+
+
+rbf_readout = _RbfReadout()
