@@ -1,0 +1,55 @@
+"""Tensors, arrays, lists and data frames, as tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def column_names(table: Any) -> list[str] | None:
+    columns = getattr(table, "columns", None)
+    if columns is None or not all(isinstance(name, str) for name in columns):
+        return None
+    return [str(name) for name in columns]
+
+
+def as_tensor(name: str, table: Any, columns: Sequence[str] | None = None) -> Tensor:
+    """Numbers as they are. A data frame's columns are put in the order of `columns`."""
+    if isinstance(table, Tensor):
+        if table.is_complex():
+            raise TypeError(f"{name} must hold real numbers, got dtype {table.dtype}")
+        return table
+    names = column_names(table)
+    if names is not None and columns is not None and names != list(columns):
+        if sorted(names) != sorted(columns):
+            raise ValueError(f"{name} has the columns {names}, but the model's are {list(columns)}")
+        table, names = table[list(columns)], list(columns)
+    if hasattr(table, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix: convert it with .toarray()")
+    if isinstance(table, np.ma.MaskedArray):
+        table = table.astype(np.float64).filled(np.nan)
+    array = np.asarray(table)
+    if array.dtype.kind in "biu":
+        return torch.from_numpy(np.array(array, np.int64, order="C"))
+    if array.dtype.kind != "f":
+        array = _numbers(name, array, names)
+    dtype = np.float32 if array.dtype.itemsize <= 4 else np.float64
+    return torch.from_numpy(np.array(array, dtype, order="C"))
+
+
+def _numbers(name: str, array: Any, names: list[str] | None) -> Any:
+    if array.dtype.kind != "O":
+        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
+    columns = []
+    for index, column in enumerate(array.reshape(len(array) if array.ndim else 1, -1).T):
+        try:
+            columns.append(column.astype(np.float64))
+        except (TypeError, ValueError) as error:
+            label = repr(names[index]) if names else index
+            raise TypeError(
+                f"column {label} of {name} holds a missing value or one that is not a number "
+                f"({error})"
+            ) from None
+    return np.stack(columns, -1).reshape(array.shape)

@@ -1,0 +1,171 @@
+"""The KAN model: a thin front for the workflow, in pykan's words."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kan_kernels.functional.activations import Activation
+from kan_kernels.layers.base import Device, positive_int
+from kan_kernels.layers.stack import KANStack
+from kan_kernels.workflow import building, fitting, grids, importance, pruning, storage
+from kan_kernels.workflow.data import points_for, seeded
+from kan_kernels.workflow.loop import History
+
+# pykan's switches for its own caches and files. They mean nothing here, and are accepted.
+_IDLE_OPTIONS = {"auto_save", "ckpt_path", "save_act", "symbolic_enabled", "grid_eps"}
+_IDLE_FIT_OPTIONS = {"singularity_avoiding", "y_th", "reg_metric"}
+
+
+class KAN(KANStack):
+    """A Kolmogorov-Arnold network that can be fitted, pruned, plotted and read as a formula.
+
+    Edge `(l, i, j)` leads from node i of level l to sum j of the next level.
+
+    Args:
+        width: the nodes of each level. `[3, 2]` in place of a number is 3 sums and 2 products.
+        grid: the intervals of each spline, for all layers or for each.
+        k: the splines' degree, likewise.
+        seed: fixes the initial weights and every later fit. None draws it from torch's generator.
+        mult_arity: the factors of each product, or a list of those for each level.
+        base_fun: "silu", another name that `FusedKANLayer` knows, "zero", or a callable.
+        affine_trainable: whether the sums' biases train; a spline holds a constant anyway.
+    """
+
+    def __init__(
+        self,
+        width: building.Width,
+        grid: int | Sequence[int] = 3,
+        k: int | Sequence[int] = 3,
+        seed: int | None = None,
+        *,
+        mult_arity: int | Sequence[Sequence[int]] = 2,
+        base_fun: Activation = "silu",
+        grid_range: Sequence[float] = (-1.0, 1.0),
+        outside: str = "linear",
+        noise_scale: float = 0.3,
+        scale_base_mu: float = 0.0,
+        scale_base_sigma: float = 1.0,
+        sp_trainable: bool = True,
+        sb_trainable: bool = True,
+        affine_trainable: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **idle: Any,
+    ) -> None:
+        if unknown := idle.keys() - _IDLE_OPTIONS:
+            raise TypeError(f"KAN got unexpected arguments: {', '.join(sorted(unknown))}")
+        blocks = building.new_blocks(
+            width,
+            mult_arity,
+            grid,
+            k,
+            dtype=dtype,
+            grid_range=grid_range,
+            base_activation=None if base_fun == "zero" else base_fun,
+            outside=outside,
+        )
+        if seed is None:
+            seed = int(torch.randint(2**31, (), device="cpu"))
+        super().__init__(blocks, positive_int("seed", seed, 0))
+        generator = seeded(seed)
+        for block in blocks:
+            building.randomise(block, generator, noise_scale, scale_base_mu, scale_base_sigma)
+            splines = block.splines
+            weights = (splines.spline_scale, splines.base_weight, splines.bias)
+            for weight, trainable in zip(
+                weights, (sp_trainable, sb_trainable, affine_trainable), strict=True
+            ):
+                if weight is not None:
+                    weight.requires_grad_(trainable)
+        self.is_untrained = True
+        self.to(torch.get_default_device() if device is None else device)
+
+    @property
+    def width(self) -> list[list[int]]:
+        """`[sums, products]` for each level, as pykan gives it."""
+        levels = [[block.plain_count, len(block.arities)] for block in self.blocks]
+        return [[len(self.input_id), 0], *levels]
+
+    @property
+    def width_in(self) -> list[int]:
+        """The nodes of each level."""
+        return [sums + products for sums, products in self.width]
+
+    @property
+    def width_out(self) -> list[int]:
+        """The sums of each level, counting every factor of a product."""
+        return [len(self.input_id), *(block.sum_count for block in self.blocks)]
+
+    @property
+    def depth(self) -> int:
+        return len(self.layers)
+
+    @property
+    def grid(self) -> int | list[int]:
+        return _one_or_all([block.splines.grid_size for block in self.blocks])
+
+    @property
+    def k(self) -> int | list[int]:
+        return _one_or_all([block.splines.spline_order for block in self.blocks])
+
+    def train(self, mode: bool = True, *arguments: Any, **options: Any) -> "KAN":
+        if arguments or options or not isinstance(mode, bool):
+            raise TypeError("train(mode) only sets nn.Module's mode; to train on data, call fit")
+        return super().train(mode)
+
+    def fit(self, dataset: Any, labels: Any = None, **options: Any) -> History:
+        for name in _IDLE_FIT_OPTIONS:
+            options.pop(name, None)
+        return fitting.fit(self, dataset, labels, **options)
+
+    fit.__doc__ = fitting.fit.__doc__
+    fit.__wrapped__ = fitting.fit  # type: ignore[attr-defined]
+
+    def update_grid(self, x: Any) -> None:
+        """Move every layer's knots to the data, in place; the function on it stays."""
+        with self.not_training():
+            grids.update_grids(self.blocks, self.used_columns(points_for(self, x)))
+
+    update_grid_from_samples = update_grid
+    refine = grids.refine
+
+    attribute = importance.importance
+
+    @property
+    def feature_score(self) -> Tensor:
+        return self.attribute().features
+
+    @property
+    def node_scores(self) -> list[Tensor]:
+        return self.attribute().nodes
+
+    @property
+    def edge_scores(self) -> list[Tensor]:
+        """`(sums, in)` for each layer, as pykan gives them."""
+        return [scores.T for scores in self.attribute().edges]
+
+    prune = pruning.prune
+    prune_node = pruning.prune_node
+    prune_edge = pruning.prune_edge
+    prune_input = pruning.prune_input
+    remove_edge = pruning.remove_edge
+    remove_node = pruning.remove_node
+
+    def copy(self) -> "KAN":
+        return copy.deepcopy(self)
+
+    save = saveckpt = storage.save
+
+    @classmethod
+    def load(cls, path: storage.FilePath) -> "KAN":
+        """Read a file that `save` wrote, onto the CPU. Nothing in the file is run."""
+        return storage.load(cls, path)
+
+    loadckpt = load
+
+
+def _one_or_all(values: list[int]) -> int | list[int]:
+    return values[0] if len(set(values)) == 1 else values

@@ -1,0 +1,1 @@
+"""Fitting, pruning, formulas and plots, as functions of a stack of layers."""

@@ -1,0 +1,170 @@
+"""Adam and L-BFGS for any module."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kan_kernels.layers.base import positive_int
+from kan_kernels.workflow.data import Split, read_dataset, seeded
+from kan_kernels.workflow.loop import History, Metric, Step, run_steps
+from kan_kernels.workflow.losses import Loss, LossFunction
+
+_LBFGS_WORK = 2e7  # rows × parameters, up to which full batches beat mini-batches
+_BATCH = 256
+
+
+@dataclass
+class Plan:
+    """The optimiser's settings, with the defaults filled in."""
+
+    opt: str
+    steps: int
+    lr: float
+    batch: int
+
+
+def make_plan(
+    module: nn.Module, rows: int, opt: str, steps: int | None, lr: float | None, batch: int | None
+) -> Plan:
+    """`opt` is "auto" here only if Levenberg-Marquardt is not an option."""
+    size = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+    if not size:
+        raise ValueError("the model has no parameter that requires a gradient")
+    if lr is not None and not 0 < lr < math.inf:
+        raise ValueError(f"lr must be a positive number, got {lr!r}")
+    if batch is not None:
+        batch = rows if batch == -1 else min(rows, positive_int("batch", batch))
+    if opt == "auto":
+        opt = "LBFGS" if rows * size <= _LBFGS_WORK and batch in (None, rows) else "Adam"
+    batch = batch or (min(rows, _BATCH) if opt == "Adam" else rows)
+    if steps is None:
+        steps = max(1000, 10 * rows // batch) if opt == "Adam" else 50 if opt == "LBFGS" else 200
+    return Plan(opt, positive_int("steps", steps, 0), lr or (1e-2 if opt == "Adam" else 1), batch)
+
+
+def optimiser_name(opt: str, known: Sequence[str]) -> str:
+    for name in known:
+        if isinstance(opt, str) and opt.replace("-", "").lower() == name.lower():
+            return name
+    raise ValueError(f"opt must be one of {', '.join(map(repr, known))}, got {opt!r}")
+
+
+def fit_module(
+    module: nn.Module,
+    in_features: int,
+    out_features: int,
+    data: Any,
+    labels: Any = None,
+    *,
+    opt: str = "auto",
+    steps: int | None = None,
+    lr: float | None = None,
+    batch: int | None = None,
+    loss_fn: LossFunction | None = None,
+    metrics: Sequence[Metric] | None = (),
+    progress: bool = True,
+    seed: int = 0,
+    prepare: Callable[[Loss], None] | None = None,
+) -> History:
+    """Fit any module that maps rows to rows. `prepare` may adapt it to the checked data first."""
+    like = next(module.parameters())
+    dataset = read_dataset(data, labels, in_features, like.device)
+    train, test = (part and Split(part.x.to(like.dtype), part.y) for part in dataset[:2])
+    loss = Loss(dataset._replace(train=train, test=test), out_features, like.dtype, loss_fn)  # type: ignore[arg-type]
+    opt = optimiser_name(opt, ("auto", "Adam", "LBFGS"))
+    plan = make_plan(module, len(dataset.train.x), opt, steps, lr, batch)
+
+    def all_steps() -> Iterator[Step]:
+        if prepare is not None:
+            prepare(loss)
+        yield from Descent(module, loss, plan, seeded(seed)).steps()
+
+    return run_steps(module, loss, all_steps(), plan.steps, metrics, progress)
+
+
+class Descent:
+    """Subclasses may add a penalty, and change the module between steps."""
+
+    def __init__(
+        self, module: nn.Module, loss: Loss, plan: Plan, generator: torch.Generator
+    ) -> None:
+        self.module, self.loss, self.plan, self.generator = module, loss, plan, generator
+        self.weights = [weight for weight in module.parameters() if weight.requires_grad]
+        self.penalty = 0.0
+
+    def objective(self, batch: Split) -> tuple[Tensor, Tensor]:
+        """The value to minimise, and the module's output."""
+        output = self.module(batch.x)
+        return self.loss(output, batch.y), output
+
+    def before_step(self, index: int) -> bool:
+        """Tell whether the parameters have changed their meaning."""
+        return False
+
+    def steps(self) -> Iterator[Step]:
+        return self._adam() if self.plan.opt == "Adam" else self._lbfgs()
+
+    def _adam(self) -> Iterator[Step]:
+        plan = self.plan
+        optimiser = torch.optim.Adam(self.weights, plan.lr, fused=True)
+        for index, batch in enumerate(self._batches()):
+            self.before_step(index)
+            # The rate falls over the last third, so the result does not carry the batches' noise.
+            optimiser.param_groups[0]["lr"] = plan.lr * min(1, 3 * (1 - index / plan.steps))
+            optimiser.zero_grad()
+            with torch.enable_grad():
+                value, output = self.objective(batch)
+                value.backward()
+            optimiser.step()
+            yield Step(self.penalty, self.loss.reported(output, batch.y), plan.batch)
+
+    def _lbfgs(self) -> Iterator[Step]:
+        """A step is up to 20 iterations, as in pykan."""
+        full_batch = self.plan.batch == len(self.loss.data.train.x)
+        optimiser, unit, value = None, 1.0, math.inf
+        for index, batch in enumerate(self._batches()):
+            changed = self.before_step(index) or not full_batch
+            # torch ignores curvature below a fixed size, so the objective is kept near 1.
+            if optimiser is None or changed or abs(value) < 1e-4 * unit:
+                value = self._value(batch)
+                unit = max(abs(value), 1e-30)
+                optimiser = torch.optim.LBFGS(
+                    self.weights,
+                    self.plan.lr,
+                    history_size=20,
+                    tolerance_grad=0,
+                    tolerance_change=1e-14,
+                    line_search_fn="strong_wolfe",
+                )
+            optimiser.step(self._closure(batch, unit, value))
+            value = self._value(batch)
+            yield Step(self.penalty)
+
+    def _closure(self, batch: Split, unit: float, start: float) -> Callable[[], Any]:
+        def closure() -> Tensor:
+            self.module.zero_grad()
+            value = self.objective(batch)[0] / unit
+            if not value.isfinite():  # the line search backs off from a high value, not from NaN
+                return torch.tensor(start / unit + 1e3)
+            value.backward()
+            return value.detach()
+
+        return closure
+
+    @torch.no_grad()
+    def _value(self, batch: Split) -> float:
+        return float(self.objective(batch)[0])
+
+    def _batches(self) -> Iterator[Split]:
+        train, size = self.loss.data.train, self.plan.batch
+        if size == len(train.x):
+            yield from itertools.repeat(train)
+        while True:
+            order = torch.randperm(len(train.x), generator=self.generator).to(train.x.device)
+            for start in range(0, len(order) - size + 1, size):
+                yield train.rows(order[start : start + size])

@@ -1,0 +1,147 @@
+"""Grids and scales that follow the data."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kan_kernels.functional.splines import kan_linear
+from kan_kernels.layers.base import positive_int
+from kan_kernels.layers.block import KANBlock
+from kan_kernels.layers.kan import FusedKANLayer
+from kan_kernels.layers.knots import data_knots
+from kan_kernels.layers.stack import KANStack, Stack
+from kan_kernels.workflow.data import bounded_rows, points_for
+
+# A grid reaches this share of the data's range beyond it. New points often land there, and a
+# spline follows the function further than the straight line outside the grid does.
+INPUT_MARGIN = 0.02
+HIDDEN_MARGIN = 0.08
+_LEAST_SUPPORT = 0.05  # a basis function's sum over the rows
+
+
+def per_layer(name: str, value: Any, depth: int) -> list[int]:
+    values = list(value) if isinstance(value, list | tuple) else [value] * depth
+    if len(values) != depth:
+        raise ValueError(f"{name} must be an integer or a list of {depth}, got {value!r}")
+    return [positive_int(name, each) for each in values]
+
+
+def refine(stack: Stack, grid: int | Sequence[int], x: Any = None) -> Stack:
+    """A copy with `grid` intervals in every layer, and the same function."""
+    sizes = per_layer("grid", grid, len(stack.layers))
+    finer = copy.deepcopy(stack)
+    values = stack.activations(points_for(stack, x))
+    with finer.not_training():
+        for block, size, inputs in zip(finer.blocks, sizes, values, strict=False):
+            block.splines = block.splines.refine(size, block.normalise(inputs))
+    return finer
+
+
+@torch.no_grad()
+def update_grids(blocks: list[KANBlock], x: Tensor, only_if_moved: bool = False) -> bool:
+    """Move each trainable layer's knots to its inputs, and tell whether any moved."""
+    moved = False
+    for level, block in enumerate(blocks):
+        margin = HIDDEN_MARGIN if level else INPUT_MARGIN
+        if _has_trainable_splines(block) and not (only_if_moved and grid_suits(block, x, margin)):
+            if not has_base(block):
+                standardise_inputs(block, x, move_knots=True)
+            block.splines.update_grid(_padded(block, x, margin))
+            moved = True
+        x = block(x)
+    return moved
+
+
+@torch.no_grad()
+def lay_grid(block: KANBlock, x: Tensor, level: int) -> None:
+    """Put an untrained block's scales and knots on its inputs; its function changes."""
+    splines = block.splines
+    standardise_inputs(block, x, move_knots=False)
+    rows = _padded(block, x, HIDDEN_MARGIN if level else INPUT_MARGIN)
+    splines.knots.copy_(
+        data_knots(rows, splines.grid_size, splines.spline_order, splines.knots.dtype)
+    )
+
+
+def has_base(block: KANBlock) -> bool:
+    weight = block.splines.base_weight
+    return weight is not None and bool((weight * block.mask).any())
+
+
+def standardise_inputs(block: KANBlock, x: Tensor, move_knots: bool) -> None:
+    x = x.double()
+    centre, spread = x.mean(0), x.std(0, correction=0)
+    varies = spread > 1e-12 * centre.abs() + 1e-30
+    shift = centre.to(block.input_shift)
+    scale = spread.where(varies, centre.abs().clamp(min=1)).to(block.input_scale)
+    if move_knots:
+        # A range that has collapsed or leapt away would leave no digits for the old knots.
+        jump = (shift - block.input_shift).abs() / block.input_scale
+        near = (jump < 100) & ((scale / block.input_scale).log10().abs() < 4)
+        shift, scale = shift.where(near, block.input_shift), scale.where(near, block.input_scale)
+        knots = block.splines.knots
+        knots.mul_((block.input_scale / scale)[:, None])
+        knots.add_(((block.input_shift - shift) / scale)[:, None])
+    block.input_shift.copy_(shift)
+    block.input_scale.copy_(scale)
+
+
+def _padded(block: KANBlock, x: Tensor, margin: float) -> Tensor:
+    rows = block.normalise(x[bounded_rows(x, max(4096, 20 * block.splines.grid_size))])
+    low, high = block.normalise(torch.stack(x.aminmax(dim=0)))
+    reach = margin * (high - low)
+    return torch.cat([rows, torch.stack([low - reach, high + reach])])
+
+
+def _has_trainable_splines(block: KANBlock) -> bool:
+    return block.splines.coefficients.requires_grad and bool(block.mask.any())
+
+
+def grid_suits(block: KANBlock, x: Tensor, margin: float) -> bool:
+    """Whether every grid that could move covers its data, and wastes little."""
+    if not block.splines.coefficients.requires_grad:
+        return True
+    degree = block.splines.spline_order
+    start, end = block.splines.knots[:, degree], block.splines.knots[:, -1 - degree]
+    low, high = block.normalise(torch.stack(x.aminmax(dim=0)))
+    slack = torch.stack([low - start, end - high]) / (high - low)
+    fits = ((slack > margin / 4) & (slack < margin + 0.12)).all(0)
+    return bool((fits | (high - low < 1e-4 * (end - start)) | ~block.mask.any(1)).all())
+
+
+def greville_points(splines: FusedKANLayer) -> Tensor:
+    """`(in, G + k)`: where each coefficient sits. As coefficients they give the identity."""
+    return splines.knots[:, 1:-1].unfold(1, splines.spline_order, 1).mean(2)
+
+
+@torch.no_grad()
+def bridge_gaps(stack: KANStack, x: Tensor) -> bool:
+    """Draw each spline straight through the stretches where hardly any data shapes it."""
+    changed = False
+    for block, inputs in zip(stack.blocks, stack.activations(x), strict=False):
+        splines = block.splines
+        if not splines.coefficients.requires_grad:
+            continue
+        with torch.enable_grad():
+            probe = torch.zeros_like(splines.coefficients[..., :1]).requires_grad_()
+            total = kan_linear(block.normalise(inputs), splines.knots, probe, outside="taper").sum()
+            known = torch.autograd.grad(total, probe)[0][..., 0] > _LEAST_SUPPORT
+        count = known.shape[1]
+        index = torch.arange(count, device=known.device)
+        left = index.where(known, -1).cummax(1).values
+        right = index.where(known, count).flip(1).cummin(1).values.flip(1)
+        # Beyond the data, the last known coefficient goes on.
+        left, right = left.where(left >= 0, right), right.where(right < count, left)
+        rows, columns = (~known & known.any(1, keepdim=True)).nonzero().T
+        left, right, places = left[rows, columns], right[rows, columns], greville_points(splines)
+        width = places[rows, right] - places[rows, left]
+        share = (places[rows, columns] - places[rows, left]) / width.where(width > 0, torch.inf)
+        weights = splines.coefficients
+        weights[rows, columns] = weights[rows, left].lerp(
+            weights[rows, right], share[:, None].to(weights.dtype)
+        )
+        changed |= len(rows) > 0
+    return changed

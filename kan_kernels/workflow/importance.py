@@ -1,0 +1,58 @@
+"""How much each edge, node and feature matters to the outputs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kan_kernels.layers.stack import KANStack
+from kan_kernels.workflow.data import points_for
+
+
+class Importance(NamedTuple):
+    """Shares of the outputs' spread; an output scores 1."""
+
+    edges: list[Tensor]  # for each layer, (in, sums)
+    nodes: list[Tensor]  # for each level, from the inputs in use to the outputs
+    features: Tensor  # for each column of x; 0 for a pruned one
+
+
+@torch.no_grad()
+def importance(stack: KANStack, x: Any = None) -> Importance:
+    """Pass the scores back from the outputs, in proportion to the edges' standard deviations.
+
+    An edge scores `score(sum) · std(edge) / std(sum)`, and a node the total of its outgoing
+    edges. A product's factor scores what the product would lose if that factor were constant.
+    """
+    values = stack.activations(points_for(stack, x))
+    if not all(value.isfinite().all() for value in values):
+        raise ValueError("the model gives NaN or infinite values on this data")
+    nodes = [torch.ones_like(stack.blocks[-1].offset)]
+    edges: list[Tensor] = []
+    for block, inputs in zip(stack.blocks[::-1], values[-2::-1], strict=True):
+        sums = block.sums(inputs).to(block.gain)
+        spreads = block.edge_moments(inputs)[1]
+        sum_scores = torch.cat([nodes[0][: block.plain_count], *(
+            nodes[0][node] * _factor_shares(sums[:, list(factors)])
+            for node, factors in enumerate(block.factors)
+            if node >= block.plain_count
+        )])  # fmt: skip
+        # Edges that cancel each other would otherwise score without bound.
+        total = torch.maximum(sums.std(0, correction=0), spreads.amax(0))
+        noise = 4 * torch.finfo(stack.dtype).eps * sums.abs().amax(0)
+        edges.insert(0, (sum_scores * spreads / total).where(total > noise, 0))
+        nodes.insert(0, edges[0].sum(1))
+    features = nodes[0].new_zeros(stack.in_features)
+    features[stack.input_id] = nodes[0]
+    return Importance(edges, nodes, features)
+
+
+def _factor_shares(factors: Tensor) -> Tensor:
+    product = factors.prod(1)
+    spread = product.std(correction=0)
+    shares = []
+    for index in range(factors.shape[1]):
+        held = factors.clone()
+        held[:, index] = factors[:, index].mean()
+        shares.append((product - held.prod(1)).std(correction=0) / spread.where(spread > 0, 1))
+    return torch.stack(shares).clamp(max=1)

@@ -1,0 +1,139 @@
+"""The loop around every optimiser: history, progress, and keeping the last good parameters."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from kan_kernels.workflow.data import Split
+from kan_kernels.workflow.losses import Loss
+
+History = dict[str, list[float]]
+Metric = Callable[[], Any]
+
+_ROWS_AT_ONCE = 1 << 14
+
+
+class Step(NamedTuple):
+    """An optimiser's report after it has changed the module."""
+
+    penalty: float = 0.0
+    batch_loss: float | None = None  # with mini-batches, stands in for the training loss
+    batch_rows: int = 0
+
+
+def run_steps(
+    module: nn.Module,
+    loss: Loss,
+    steps: Iterator[Step],
+    count: int,
+    metrics: Sequence[Metric] | None,
+    progress: bool,
+    log: int = 1,
+    display_metrics: Sequence[str] | None = None,
+) -> History:
+    """Take up to `count` steps. Whatever interrupts them, the last good state remains."""
+    from tqdm.auto import tqdm
+
+    train, test, _ = loss.data
+    history: History = {"train_loss": [], **({"test_loss": []} if test else {}), "reg": []}
+    shown = list(display_metrics or history)
+    named = _name_metrics(metrics, history)
+    if unknown := set(shown) - set(history):
+        raise ValueError(f"display_metrics names {sorted(unknown)}, but there are {list(history)}")
+
+    was_training = [(part, part.training) for part in module.modules()]
+    good = _Snapshots(module)
+    failed = batched = False
+    try:
+        with tqdm(total=count, disable=not progress) as bar:
+            for index, step in zip(range(count), steps, strict=False):
+                batched = step.batch_loss is not None
+                value = evaluate(module, loss, train) if step.batch_loss is None else step.batch_loss
+                if failed := not (math.isfinite(value) and good.take(proven=not batched)):
+                    break
+                history["train_loss"].append(value)
+                history["reg"].append(step.penalty)
+                if test:
+                    part = _window(test, index, step.batch_rows) if batched else test
+                    history["test_loss"].append(evaluate(module, loss, part))
+                for name, metric in named.items():
+                    history[name].append(_number(metric()))
+                if progress and index % log == 0:
+                    text = " | ".join(f"{name}: {history[name][-1]:.2e}" for name in shown)
+                    bar.set_description_str(text, refresh=False)
+                bar.update()
+            bar.total = bar.n  # stopping early at convergence is a finished job
+        if batched and not failed:
+            failed = not math.isfinite(value := evaluate(module, loss, train))
+            if not failed:
+                history["train_loss"][-1] = value
+                if test:
+                    history["test_loss"][-1] = evaluate(module, loss, test)
+    except BaseException:
+        good.restore()
+        raise
+    finally:
+        module.zero_grad()
+        for member, training in was_training:
+            member.training = training
+    if failed:
+        good.restore()
+        warnings.warn(
+            f"the loss was not finite after {len(history['reg'])} steps, so fit stopped and kept "
+            "the last good parameters; a smaller lr may help",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return history
+
+
+@torch.no_grad()
+def evaluate(module: nn.Module, loss: Loss, split: Split) -> float:
+    outputs = [module(rows) for rows in split.x.split(_ROWS_AT_ONCE)]
+    return loss.reported(torch.cat(outputs), split.y)
+
+
+def _window(split: Split, index: int, size: int) -> Split:
+    stride = math.ceil(len(split.x) / size)
+    return split.rows(slice(index % stride, None, stride))
+
+
+def _number(value: Any) -> float:
+    return float(value.detach() if isinstance(value, torch.Tensor) else value)
+
+
+def _name_metrics(metrics: Sequence[Metric] | None, history: History) -> dict[str, Metric]:
+    named = {}
+    for metric in [metrics] if callable(metrics) else metrics or ():
+        if not callable(metric):
+            raise TypeError(f"each metric must be a function of no arguments, got {metric!r}")
+        name = getattr(metric, "__name__", type(metric).__name__)
+        name = f"{name}_{len(history)}" if name in history else name
+        named[name], history[name] = metric, []
+    return named
+
+
+class _Snapshots:
+    """A mini-batch's loss is taken before its step, so it only proves the state before that."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.live = [tensor.detach() for tensor in (*module.parameters(), *module.buffers())]
+        self.good = self.latest = [tensor.clone() for tensor in self.live]
+
+    def take(self, proven: bool) -> bool:
+        if not proven:
+            self.good = self.latest
+        if not math.isfinite(sum(float(tensor.sum(dtype=torch.float64)) for tensor in self.live)):
+            return False
+        self.latest = [tensor.clone() for tensor in self.live]
+        if proven:
+            self.good = self.latest
+        return True
+
+    def restore(self) -> None:
+        for tensor, saved in zip(self.live, self.good, strict=True):
+            tensor.copy_(saved)

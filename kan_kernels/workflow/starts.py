@@ -1,0 +1,174 @@
+"""Where an untrained model starts: on the data's scales, and in a good basin."""
+
+import itertools
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kan_kernels.layers.block import KANBlock
+from kan_kernels.layers.kan import FusedKANLayer
+from kan_kernels.layers.knots import subdivided_knots
+from kan_kernels.workflow.data import bounded_rows
+from kan_kernels.workflow.grids import greville_points, lay_grid
+from kan_kernels.workflow.marquardt import Marquardt
+from kan_kernels.workflow.problem import Problem, free_edges, weight_count, working_copy
+from kan_kernels.workflow.sparsity import sum_units
+
+_RACE_GRID = 5
+_RACE_ROWS = 400
+_RACE_WORK = 1.5e9  # rows × outputs × weights², summed over the starts
+_CLIMB_STEPS = 15
+
+
+class _Style(NamedTuple):
+    """A way to start. Each finds some kinds of function that the others miss."""
+
+    grid: int  # one interval is a polynomial, which has no local folds to get stuck in
+    first_bend: float
+    later_bend: float
+    output_size: float
+    damping: float
+    additive_first: bool = False  # fit the first layer alone, through straight later ones
+
+
+_STYLES = (
+    _Style(1, 0.3, 0.0, 1.0, 0.1, additive_first=True),
+    _Style(2, 1.0, 0.0, 3.0, 1.0),
+    _Style(1, 0.0, 1.0, 1.0, 0.3),
+    _Style(1, 0.3, 0.3, 0.1, 0.1),
+)
+
+
+@torch.no_grad()
+def scale_outputs(block: KANBlock, centre: Tensor, scale: Tensor) -> None:
+    block.gain.copy_(sum_units(block, scale))
+    block.offset.copy_(centre)
+
+
+@torch.no_grad()
+def lay_grids(blocks: list[KANBlock], x: Tensor) -> None:
+    for level, block in enumerate(blocks):
+        if block.splines.coefficients.requires_grad:
+            lay_grid(block, x, level)
+        x = block(x)
+
+
+def best_start(
+    blocks: list[KANBlock],
+    problem: Problem,
+    count: int | None,
+    generator: torch.Generator,
+    free: list[Tensor] | None = None,
+) -> Marquardt:
+    """The winner of a race of random starts, carried to the blocks' grids and to all rows."""
+    goals = [block.splines.grid_size for block in blocks]
+    return climb(race(blocks, problem, count, generator, free), problem, goals)
+
+
+def race(
+    blocks: list[KANBlock],
+    problem: Problem,
+    count: int | None,
+    generator: torch.Generator,
+    free: list[Tensor] | None = None,
+) -> Marquardt:
+    """Train random starts on coarse grids and few rows, and drop the worse half each round."""
+    weights = weight_count(blocks, _RACE_GRID)
+    rows = bounded_rows(problem.data.x, max(_RACE_ROWS, 4 * weights))
+    problem = problem._replace(data=problem.data.rows(rows))
+    if count is None:
+        # An additive model has one minimum, and a classifier gains nothing from the deepest.
+        nesting = 0 if problem.classes else len(blocks) - 1 + bool(blocks[-1].arities)
+        affordable = int(_RACE_WORK / (problem.data.y.numel() * max(weights, 1) ** 2))
+        count = max(1, min(affordable, 8 * nesting, 16))
+    # At full strength, the penalty would favour the starts that give up first.
+    gentle = problem._replace(sparsity=replace(problem.sparsity, lamb=problem.sparsity.lamb * 0.1))
+    sizes = [min(block.splines.grid_size, _RACE_GRID) for block in blocks]
+    steps = 4 * max(2, len(blocks))
+    runners = []
+    for _, style in zip(range(count), itertools.cycle(_STYLES), strict=False):
+        first = random_start(blocks, gentle, style, generator, free).run(steps)
+        runners.append(first)
+    runners = _best_of(runners, 0.75)
+    runners = [finer(runner, gentle, sizes).run(steps) for runner in runners]
+    while len(runners) > 1:
+        runners = _best_of(runners, 0.5)
+        if len(runners) <= 2 and problem.sparsity.lamb and runners[0].problem is gentle:
+            runners = [finer(runner, problem, sizes) for runner in runners]
+        runners = [runner.run(steps) for runner in runners]
+    return runners[0]
+
+
+def _best_of(runners: list[Marquardt], share: float) -> list[Marquardt]:
+    ranked = sorted(runners, key=lambda runner: runner.outlook)
+    return ranked[: max(1, int(share * len(ranked)))]
+
+
+@torch.no_grad()
+def random_start(
+    blocks: list[KANBlock],
+    problem: Problem,
+    style: _Style,
+    generator: torch.Generator,
+    free: list[Tensor] | None,
+) -> Marquardt:
+    """Random lines and parabolas, without the base branch."""
+    blocks = working_copy(blocks)
+    free = free or free_edges(blocks)
+    x = problem.data.x
+    for level, (block, edges) in enumerate(zip(blocks, free, strict=True)):
+        splines = block.splines
+        if splines.coefficients.requires_grad:
+            _resize(splines, min(splines.grid_size, style.grid))
+            lay_grid(block, x, level)
+            places = greville_points(splines)[..., None]
+            shape = (2, block.in_features, 1, block.sum_count)
+            slope, bend = torch.randn(shape, generator=generator, dtype=torch.float64).to(places)
+            bend *= style.later_bend if level else style.first_bend
+            fan_in = edges.sum(0).clamp(min=1)
+            curves = (slope * places + bend * (places.square() - 1)) / fan_in.sqrt()
+            plain = block.plain_count
+            curves[..., :plain] *= style.output_size if level == len(blocks) - 1 else 1
+            curves[..., plain:] = 0.5 * curves[..., plain:] + 0.7 / fan_in[plain:]
+            splines.coefficients.copy_(curves * edges[:, None])
+            splines.spline_scale.fill_(1)
+            if splines.base_weight is not None:
+                splines.base_weight.zero_()
+        x = block(x)
+    if style.additive_first and len(blocks) > 1:
+        only_first = [free[0], *(torch.zeros_like(edges) for edges in free[1:])]
+        additive = Marquardt(blocks, problem._replace(move_grids=False), 1e-3, only_first)
+        blocks = additive.run(1).blocks
+    return Marquardt(blocks, problem, style.damping, free)
+
+
+def _resize(splines: FusedKANLayer, grid_size: int) -> None:
+    """Change the number of intervals, and leave the coefficients unset."""
+    degree = splines.spline_order
+    splines.knots = subdivided_knots(splines.knots, grid_size, degree, keep_margins=False)
+    splines.coefficients.data = splines.coefficients.new_empty(
+        splines.in_features, grid_size + degree, splines.out_features
+    )
+    splines.grid_size = grid_size
+
+
+def finer(solver: Marquardt, problem: Problem, sizes: list[int]) -> Marquardt:
+    """Go on from `solver`, which is used up, on grids of these sizes."""
+    blocks = solver.blocks
+    for block, size, x in zip(blocks, sizes, solver.pass_.inputs, strict=True):
+        if size != block.splines.grid_size:
+            block.splines = block.splines.refine(size, block.normalise(x))
+    return Marquardt(blocks, problem, free=solver.free)
+
+
+def climb(solver: Marquardt, problem: Problem, goals: list[int]) -> Marquardt:
+    """Double the grids up to their goals: a coarse fit tells a fine one what lies between rows."""
+    while True:
+        now = [block.splines.grid_size for block in solver.blocks]
+        sizes = [min(goal, 2 * size) for size, goal in zip(now, goals, strict=True)]
+        solver = finer(solver, problem, sizes)
+        if sizes == goals:
+            return solver
+        solver.run(_CLIMB_STEPS)
