@@ -106,7 +106,7 @@ class KANBlock(FusedLayer):
 
     @torch.no_grad()
     def edge_values(self, source: int, x: Tensor) -> Tensor:
-        """All edges that leave one input, at its values x, in float64: `(rows,) -> (rows, sums)`."""
+        """The edges from one input, at its values x, in float64: `(rows,) -> (rows, sums)`."""
         x = x.double()
         scaled = (x - self.input_shift[source]) / self.input_scale[source]
         weights: list[Any] = [w if w is None else w[source, None].double() for w in self._weights()]
@@ -135,9 +135,11 @@ class KANBlock(FusedLayer):
     def remove_edges(self, removed: Tensor, means: Tensor) -> None:
         """Replace the edges that `(in, sums)` marks by their `means`, which go into the bias."""
         assert self.splines.bias is not None
-        self.splines.bias += means.where(removed, 0).sum(0) / self.gain
+        self.splines.bias.add_(means.where(removed, 0).sum(0) / self.gain)
         self.mask &= ~removed
-        self.symbolic.assign(entry for entry in self.symbolic.entries() if not removed[entry[0][:2]])
+        self.symbolic.assign(
+            entry for entry in self.symbolic.entries() if not removed[entry[0][:2]]
+        )
 
     @torch.no_grad()
     def subset(self, inputs: list[int], nodes: list[int]) -> "KANBlock":

@@ -74,7 +74,9 @@ class KANStack(nn.Module):
     def block_with(self, level: int, source: int, target: int) -> KANBlock:
         """The block that holds this edge."""
         if level not in range(len(self.layers)):
-            raise IndexError(f"there is no layer {level}: they run from 0 to {len(self.layers) - 1}")
+            raise IndexError(
+                f"there is no layer {level}: they run from 0 to {len(self.layers) - 1}"
+            )
         block = self.blocks[level]
         if source not in range(block.in_features) or target not in range(block.sum_count):
             raise IndexError(

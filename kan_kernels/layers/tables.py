@@ -29,7 +29,7 @@ def as_tensor(name: str, table: Any, columns: Sequence[str] | None = None) -> Te
     if hasattr(table, "toarray"):
         raise TypeError(f"{name} is a sparse matrix: convert it with .toarray()")
     if isinstance(table, np.ma.MaskedArray):
-        table = table.astype(np.float64).filled(np.nan)
+        table = np.ma.filled(table.astype(np.float64), np.nan)
     array = np.asarray(table)
     if array.dtype.kind in "biu":
         return torch.from_numpy(np.array(array, np.int64, order="C"))

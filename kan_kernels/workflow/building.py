@@ -49,7 +49,12 @@ def new_blocks(width: Width, mult_arity: Any, grid: Any, k: Any, **options: Any)
             levels[1:], per_layer("grid", grid, depth), per_layer("k", k, depth), strict=True
         ):
             splines = FusedKANLayer(
-                inputs, plain + sum(arities), device="cpu", grid_size=size, spline_order=degree, **options
+                inputs,
+                plain + sum(arities),
+                device="cpu",
+                grid_size=size,
+                spline_order=degree,
+                **options,
             )
             blocks.append(KANBlock(splines, arities))
             inputs = plain + len(arities)

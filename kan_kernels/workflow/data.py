@@ -155,11 +155,11 @@ def points_for(stack: KANStack, x: Any = None) -> Tensor:
     degree = first.splines.spline_order
     low, high = first.splines.knots.detach().double()[:, [degree, -1 - degree]].T
     order = torch.rand(SAMPLE_ROWS // 2, len(low), generator=seeded(0)).argsort(0).to(low)
-    points = low.new_zeros(len(order), stack.in_features)
+    points: Tensor = low.new_zeros(len(order), stack.in_features)
     shares = order / (len(order) - 1)
     points[:, stack.input_id] = low.lerp(high, shares) * first.input_scale + first.input_shift
     with torch.no_grad():
-        defined = stack(points).isfinite().all(1)  # a formula may not be, in the grid's corners
+        defined: Tensor = stack(points).isfinite().all(1)  # a formula may not be, in the grid's corners
     if not defined.any():
         raise ValueError("the model is not finite anywhere on its grid; pass some data as x")
     return points[defined]

@@ -131,7 +131,7 @@ class Descent:
             changed = self.before_step(index) or not full_batch
             # torch ignores curvature below a fixed size, so the objective is kept near 1.
             if optimiser is None or changed or abs(value) < 1e-4 * unit:
-                value = self._value(batch)
+                value = self.value(batch)
                 unit = max(abs(value), 1e-30)
                 optimiser = torch.optim.LBFGS(
                     self.weights,
@@ -142,7 +142,7 @@ class Descent:
                     line_search_fn="strong_wolfe",
                 )
             optimiser.step(self._closure(batch, unit, value))
-            value = self._value(batch)
+            value = self.value(batch)
             yield Step(self.penalty)
 
     def _closure(self, batch: Split, unit: float, start: float) -> Callable[[], Any]:
@@ -157,7 +157,7 @@ class Descent:
         return closure
 
     @torch.no_grad()
-    def _value(self, batch: Split) -> float:
+    def value(self, batch: Split) -> float:
         return float(self.objective(batch)[0])
 
     def _batches(self) -> Iterator[Split]:

@@ -1,7 +1,6 @@
 """`fit`: checks the data, chooses an optimiser, and keeps the grids on the data."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,32 +11,19 @@ from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.stack import KANStack, Sample
 from kan_kernels.workflow import starts
 from kan_kernels.workflow.data import Split, bounded_rows, read_dataset, seeded
-from kan_kernels.workflow.descent import Descent, Plan, make_plan, optimiser_name
-from kan_kernels.workflow.grids import bridge_gaps, update_grids
+from kan_kernels.workflow.descent import make_plan, optimiser_name
 from kan_kernels.workflow.loop import History, Metric, Step, run_steps
 from kan_kernels.workflow.losses import Loss, LossFunction
 from kan_kernels.workflow.marquardt import Marquardt
 from kan_kernels.workflow.problem import Problem, weight_count, working_copy
-from kan_kernels.workflow.sparsity import Sparsity, sum_units
+from kan_kernels.workflow.sparsity import Sparsity
+from kan_kernels.workflow.stack_descent import GridUpdates, StackDescent
 from kan_kernels.workflow.thinning import thin
 
 MAX_LM_WEIGHTS = 10_000  # its three matrices then take 2.4 GB
 MAX_LM_OUTPUTS = 100
 _AUTO_LM_WEIGHTS = 2500
 _AUTO_LM_WORK = 1e10  # rows × outputs × weights², about a third of a second a step on one core
-
-
-@dataclass(frozen=True)
-class GridUpdates:
-    """When Adam and L-BFGS move the grids: `count` times, from step `start` up to step `stop`."""
-
-    count: int
-    start: int
-    stop: int
-
-    def due(self, index: int) -> bool:
-        period = max(1, self.stop // self.count)
-        return self.start <= index < self.stop and index % period == 0
 
 
 def fit(
@@ -105,7 +91,7 @@ def fit(
             _meet_data(stack, loss, kept)
         _check_defined(stack, kept.x)
         if plan.opt != "LM":
-            yield from _StackDescent(stack, loss, plan, generator, sparsity, updates).steps()
+            yield from StackDescent(stack, loss, plan, generator, sparsity, updates).steps()
             return
         problem = Problem(
             Split(stack.used_columns(train.x).double(), loss.dense_labels(train.y)),
@@ -217,38 +203,3 @@ def _improvements(solver: Marquardt, generator: torch.Generator) -> Iterator[Mar
 
 def _state(block: KANBlock) -> tuple[Tensor, ...]:
     return (*block.parameters(), *block.buffers())
-
-
-class _StackDescent(Descent):
-    def __init__(
-        self,
-        stack: KANStack,
-        loss: Loss,
-        plan: Plan,
-        generator: torch.Generator,
-        sparsity: Sparsity,
-        updates: GridUpdates,
-    ) -> None:
-        super().__init__(stack, loss, plan, generator)
-        self.stack, self.sparsity, self.updates = stack, sparsity, updates
-        x = loss.data.train.x
-        finest = max(block.splines.grid_size for block in stack.blocks)
-        self.rows = x[bounded_rows(x, max(4096, 20 * finest))]
-        self.units = [1.0] * (len(stack.layers) - 1) + [sum_units(stack.blocks[-1], loss.scale)]
-
-    def objective(self, batch: Split) -> tuple[Tensor, Tensor]:
-        if not self.sparsity.lamb:
-            return super().objective(batch)
-        x, penalties = self.stack.used_columns(batch.x), []
-        for block, units in zip(self.stack.blocks, self.units, strict=True):
-            penalties.append(self.sparsity.of_block(block, x, units))
-            x = block(x)
-        penalty = torch.stack(penalties).sum()
-        self.penalty = float(penalty.detach())
-        return self.loss(x, batch.y) + self.sparsity.lamb * penalty, x
-
-    def before_step(self, index: int) -> bool:
-        if not self.updates.due(index):
-            return False
-        moved = update_grids(self.stack.blocks, self.stack.used_columns(self.rows), True)
-        return bridge_gaps(self.stack, self.rows) or moved

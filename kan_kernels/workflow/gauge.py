@@ -35,9 +35,13 @@ class Gauge:
             sums = block.sums(x)
             sizes = _centred(block, sums).square().mean(0).sqrt()
             sizes = sizes.where(held & (sizes > 1e-6), 1)
-            for weight in (block.splines.coefficients, block.splines.base_weight, block.splines.bias):
+            for weight in (
+                block.splines.coefficients,
+                block.splines.base_weight,
+                block.splines.bias,
+            ):
                 if weight is not None:
-                    weight /= sizes
+                    weight.div_(sizes)
             node_sizes = torch.stack([sizes[list(factors)].prod() for factors in block.factors])
             for tensor in (block.offset, after.input_shift, after.input_scale):
                 tensor /= node_sizes

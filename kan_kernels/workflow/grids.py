@@ -19,7 +19,6 @@ from kan_kernels.workflow.data import bounded_rows, points_for
 # spline follows the function further than the straight line outside the grid does.
 INPUT_MARGIN = 0.02
 HIDDEN_MARGIN = 0.08
-_LEAST_SUPPORT = 0.05  # a basis function's sum over the rows
 
 
 def per_layer(name: str, value: Any, depth: int) -> list[int]:
@@ -47,7 +46,7 @@ def update_grids(blocks: list[KANBlock], x: Tensor, only_if_moved: bool = False)
     for level, block in enumerate(blocks):
         margin = HIDDEN_MARGIN if level else INPUT_MARGIN
         if _has_trainable_splines(block) and not (only_if_moved and grid_suits(block, x, margin)):
-            if not has_base(block):
+            if level and not has_base(block):
                 standardise_inputs(block, x, move_knots=True)
             block.splines.update_grid(_padded(block, x, margin))
             moved = True
@@ -57,9 +56,8 @@ def update_grids(blocks: list[KANBlock], x: Tensor, only_if_moved: bool = False)
 
 @torch.no_grad()
 def lay_grid(block: KANBlock, x: Tensor, level: int) -> None:
-    """Put an untrained block's scales and knots on its inputs; its function changes."""
+    """Put an untrained block's knots on its inputs; its function changes."""
     splines = block.splines
-    standardise_inputs(block, x, move_knots=False)
     rows = _padded(block, x, HIDDEN_MARGIN if level else INPUT_MARGIN)
     splines.knots.copy_(
         data_knots(rows, splines.grid_size, splines.spline_order, splines.knots.dtype)
@@ -118,8 +116,8 @@ def greville_points(splines: FusedKANLayer) -> Tensor:
 
 
 @torch.no_grad()
-def bridge_gaps(stack: KANStack, x: Tensor) -> bool:
-    """Draw each spline straight through the stretches where hardly any data shapes it."""
+def bridge_gaps(stack: KANStack, x: Tensor, least_support: float) -> bool:
+    """Draw each spline straight wherever its basis functions sum to this little over the rows."""
     changed = False
     for block, inputs in zip(stack.blocks, stack.activations(x), strict=False):
         splines = block.splines
@@ -128,18 +126,22 @@ def bridge_gaps(stack: KANStack, x: Tensor) -> bool:
         with torch.enable_grad():
             probe = torch.zeros_like(splines.coefficients[..., :1]).requires_grad_()
             total = kan_linear(block.normalise(inputs), splines.knots, probe, outside="taper").sum()
-            known = torch.autograd.grad(total, probe)[0][..., 0] > _LEAST_SUPPORT
+            known = torch.autograd.grad(total, probe)[0][..., 0] > least_support
         count = known.shape[1]
         index = torch.arange(count, device=known.device)
-        left = index.where(known, -1).cummax(1).values
-        right = index.where(known, count).flip(1).cummin(1).values.flip(1)
-        # Beyond the data, the last known coefficient goes on.
-        left, right = left.where(left >= 0, right), right.where(right < count, left)
+        below = index.where(known, -1).cummax(1).values
+        above = index.where(known, count).flip(1).cummin(1).values.flip(1)
         rows, columns = (~known & known.any(1, keepdim=True)).nonzero().T
-        left, right, places = left[rows, columns], right[rows, columns], greville_points(splines)
+        left, right = below[rows, columns], above[rows, columns]
+        # Beyond the data, the line goes through the last known coefficient and one further in.
+        reach = 1 + count // 10
+        left, right = (
+            left.where(left >= 0, below[rows, (right + reach).clamp(max=count - 1)]),
+            right.where(right < count, above[rows, (left - reach).clamp(min=0)]),
+        )
+        places, weights = greville_points(splines), splines.coefficients
         width = places[rows, right] - places[rows, left]
-        share = (places[rows, columns] - places[rows, left]) / width.where(width > 0, torch.inf)
-        weights = splines.coefficients
+        share = (places[rows, columns] - places[rows, left]) / width.where(width != 0, torch.inf)
         weights[rows, columns] = weights[rows, left].lerp(
             weights[rows, right], share[:, None].to(weights.dtype)
         )

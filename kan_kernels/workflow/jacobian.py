@@ -39,7 +39,7 @@ def forward_pass(blocks: list[KANBlock], x: Tensor) -> Pass:
 
 
 class SplineWeights:
-    """`(edges, features)`: each free edge's coefficients, then its base weight if that is in use."""
+    """`(edges, features)`: each free edge's coefficients, then its base weight if in use."""
 
     def __init__(self, block: KANBlock, level: int, free: Tensor, train_base: bool) -> None:
         self.block, self.level = block, level
@@ -86,7 +86,9 @@ class SplineWeights:
     def fill(self, columns: Tensor, features: Tensor, gradient: Tensor) -> None:
         """`columns` is `(edges, features, outputs, rows)`, `gradient` `(sums, outputs, rows)`."""
         reaching = (gradient * self.block.gain[:, None, None]).index_select(0, self.targets)
-        torch.mul(features.index_select(0, self.sources)[:, :, None], reaching[:, None], out=columns)
+        torch.mul(
+            features.index_select(0, self.sources)[:, :, None], reaching[:, None], out=columns
+        )
 
 
 class SymbolicWeights:

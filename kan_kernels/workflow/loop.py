@@ -52,7 +52,9 @@ def run_steps(
         with tqdm(total=count, disable=not progress) as bar:
             for index, step in zip(range(count), steps, strict=False):
                 batched = step.batch_loss is not None
-                value = evaluate(module, loss, train) if step.batch_loss is None else step.batch_loss
+                value = (
+                    evaluate(module, loss, train) if step.batch_loss is None else step.batch_loss
+                )
                 if failed := not (math.isfinite(value) and good.take(proven=not batched)):
                     break
                 history["train_loss"].append(value)

@@ -103,7 +103,9 @@ class Loss:
                 + ("; class numbers must have an integer dtype" if one_column else "")
             )
         labels = labels if labels.is_floating_point() else labels.double()
-        if self.kind == "classes" and ((labels < 0).any() or (labels.sum(1) - 1).abs().max() > 0.01):
+        if self.kind == "classes" and (
+            (labels < 0).any() or (labels.sum(1) - 1).abs().max() > 0.01
+        ):
             raise ValueError("for cross-entropy, each row of labels must be one-hot or sum to 1")
         return labels
 

@@ -1,28 +1,22 @@
 """Levenberg-Marquardt for squared error and cross-entropy, on a float64 copy of the model."""
 
-import copy
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kan_kernels.layers.block import KANBlock
-from kan_kernels.workflow.data import Split
 from kan_kernels.workflow.gauge import Gauge
 from kan_kernels.workflow.grids import update_grids
 from kan_kernels.workflow.jacobian import (
-    Pass,
     SplineWeights,
     SymbolicWeights,
     Unknowns,
-    edge_blocks,
     forward_pass,
 )
 from kan_kernels.workflow.problem import Problem, free_edges
-from kan_kernels.workflow.system import DampedSystem
 from kan_kernels.workflow.smoothing import Smoothing
-from kan_kernels.workflow.sparsity import Sparsity
+from kan_kernels.workflow.system import DampedSystem
 
 _DEAD = 1e-4  # under the sparsity penalty, an edge with a lower score never comes back
 _EVIDENCE_EVERY = 3
@@ -40,7 +34,13 @@ class Marquardt:
     edges fall geometrically to zero, and then leave the system.
     """
 
-    def __init__(self, blocks: list[KANBlock], problem: Problem, damping: float | None = None, free: list[Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        blocks: list[KANBlock],
+        problem: Problem,
+        damping: float | None = None,
+        free: list[Tensor] | None = None,
+    ) -> None:
         self.problem = problem
         self.blocks = blocks
         self.gauge = Gauge(self.blocks, problem.scale, problem.move_grids)
@@ -52,7 +52,7 @@ class Marquardt:
             self.train_base.append(base is not None and base.requires_grad)
             self.train_symbolic.append(affine is not None and affine.requires_grad)
             if splines.coefficients.requires_grad:
-                splines.coefficients *= splines.spline_scale[:, None]
+                splines.coefficients.mul_(splines.spline_scale[:, None])
                 splines.spline_scale.fill_(1)
         self.strengths = [block.gain.new_ones(*block.mask.shape, 3) for block in self.blocks]
         self.values: list[float] = []

@@ -54,5 +54,3 @@ def free_edges(blocks: list[KANBlock]) -> list[Tensor]:
 
 def working_copy(blocks: list[KANBlock]) -> list[KANBlock]:
     return [copy.deepcopy(block).double() for block in blocks]
-
-

@@ -166,7 +166,9 @@ def prune_node(
             f"active_neurons_id must hold {len(hidden)} lists, one for each hidden level, got "
             f"{active_neurons_id!r}"
         )
-    kept = [_marks("active_neurons_id", *pair) for pair in zip(active_neurons_id, hidden, strict=True)]
+    kept = [
+        _marks("active_neurons_id", *pair) for pair in zip(active_neurons_id, hidden, strict=True)
+    ]
     cuts = pruner.edges_from([torch.ones_like(inputs, dtype=torch.bool), *kept])
     return pruner.finish(compact(pruner.cut(stack, cuts)), verbose)
 
@@ -200,7 +202,9 @@ def prune_input(
         least = pruner.report(stack)
         for share in (1, 0.3, 0.1, 0.01, 0):
             kept = scores > NODE_THRESHOLD * share
-            if pruner.is_harmless(pruner.report(pruner.cut(stack, pruner.edges_from([kept]))), least):
+            if pruner.is_harmless(
+                pruner.report(pruner.cut(stack, pruner.edges_from([kept]))), least
+            ):
                 break
     pruned = pruner.finish(pruner.cut(stack, pruner.edges_from([kept])), verbose)
     first, columns = pruned.blocks[0], kept.nonzero()[:, 0].tolist()

@@ -5,6 +5,8 @@ and the jumps of its last derivative. Each part has a Gaussian prior, whose stre
 MacKay's evidence rule. On exact data the prior fades, and decides only what no row does.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -73,15 +75,15 @@ class Smoothing:
 
 
 def _polynomials(places: Tensor, degree: int) -> Tensor:
-    """`(in, degree, G + k)`: rows that measure the terms from the slope up, in the curve's units."""
+    """`(in, degree, G + k)`: rows that measure the terms from the slope up."""
     places = (places - places.mean(1, keepdim=True)) / places.std(1, keepdim=True)
     powers = places[..., None] ** torch.arange(degree + 1, device=places.device)
     rows: Tensor = torch.linalg.qr(powers).Q.mT[:, 1:]
-    return rows / rows.shape[2] ** 0.5
+    return rows / math.sqrt(rows.shape[2])
 
 
 def _jumps(weights: SplineWeights) -> Tensor:
-    """`(in, G - 1, G + k)`: rows of unit length that give the last derivative's jump at each knot."""
+    """`(in, G - 1, G + k)`: unit rows that give the last derivative's jump at each knot."""
     splines = weights.block.splines
     knots, degree = splines.knots, splines.spline_order
     rows = torch.eye(weights.count).to(knots).expand(len(knots), -1, -1)

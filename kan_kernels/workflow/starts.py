@@ -11,7 +11,7 @@ from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.kan import FusedKANLayer
 from kan_kernels.layers.knots import subdivided_knots
 from kan_kernels.workflow.data import bounded_rows
-from kan_kernels.workflow.grids import greville_points, lay_grid
+from kan_kernels.workflow.grids import greville_points, lay_grid, standardise_inputs
 from kan_kernels.workflow.marquardt import Marquardt
 from kan_kernels.workflow.problem import Problem, free_edges, weight_count, working_copy
 from kan_kernels.workflow.sparsity import sum_units
@@ -44,13 +44,15 @@ _STYLES = (
 @torch.no_grad()
 def scale_outputs(block: KANBlock, centre: Tensor, scale: Tensor) -> None:
     block.gain.copy_(sum_units(block, scale))
-    block.offset.copy_(centre)
+    plain = block.plain_count  # a product could not take its offset back
+    block.offset[:plain] = centre[:plain]
 
 
 @torch.no_grad()
 def lay_grids(blocks: list[KANBlock], x: Tensor) -> None:
     for level, block in enumerate(blocks):
         if block.splines.coefficients.requires_grad:
+            standardise_inputs(block, x, move_knots=False)
             lay_grid(block, x, level)
         x = block(x)
 
@@ -122,8 +124,10 @@ def random_start(
         splines = block.splines
         if splines.coefficients.requires_grad:
             _resize(splines, min(splines.grid_size, style.grid))
+            if level:
+                standardise_inputs(block, x, move_knots=False)
             lay_grid(block, x, level)
-            places = greville_points(splines)[..., None]
+            places = (greville_points(splines) - block.normalise(x).mean(0)[:, None])[..., None]
             shape = (2, block.in_features, 1, block.sum_count)
             slope, bend = torch.randn(shape, generator=generator, dtype=torch.float64).to(places)
             bend *= style.later_bend if level else style.first_bend

@@ -23,7 +23,9 @@ def thin(solver: Marquardt, generator: torch.Generator) -> Iterator[Marquardt]:
             trial = _without(solver, level, node)
             if trial.value > 0.99 * solver.value and solver.problem.move_grids and not failures:
                 free = _between_live_nodes(trial)
-                trial = best_start(trial.blocks, solver.problem, None, generator, free).run(_SPARSE_STEPS)
+                trial = best_start(trial.blocks, solver.problem, None, generator, free).run(
+                    _SPARSE_STEPS
+                )
             improved = trial.value < 0.99 * solver.value
             if improved:
                 solver = trial.run(4 * _SPARSE_STEPS)
@@ -50,7 +52,9 @@ def _removable(solver: Marquardt) -> list[tuple[int, int]]:
 
 def _without(solver: Marquardt, level: int, node: int) -> Marquardt:
     problem = solver.problem
-    trial = Marquardt(working_copy(solver.blocks), problem._replace(sparsity=Sparsity()), free=solver.free)
+    trial = Marquardt(
+        working_copy(solver.blocks), problem._replace(sparsity=Sparsity()), free=solver.free
+    )
     edges = torch.zeros_like(trial.free[level])
     edges[node] = trial.free[level][node]
     trial.flatten(level, edges)

@@ -15,7 +15,10 @@ def test_scikit_learns_checks(estimator, check):
 def test_a_noisy_table_does_as_well_as_ridge_and_keeps_its_names():
     x, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
     fitted = KANRegressor(random_state=0, restarts=2).fit(x[:300], y[:300])
-    assert fitted.score(x[300:], y[300:]) > RidgeCV().fit(x[:300], y[:300]).score(x[300:], y[300:]) - 0.05
+    assert (
+        fitted.score(x[300:], y[300:])
+        > RidgeCV().fit(x[:300], y[:300]).score(x[300:], y[300:]) - 0.05
+    )
     assert fitted.model_.feature_names == list(fitted.feature_names_in_) == list(x.columns)
     assert fitted.feature_importances_.sum() == pytest.approx(1)
 
@@ -29,7 +32,9 @@ def test_an_interaction_gets_a_hidden_level():
 def test_named_classes():
     x, y = load_wine(return_X_y=True)
     names = np.array(["barolo", "grignolino", "barbera"])[y]
-    assert KANClassifier((), random_state=0).fit(x[::2], names[::2]).score(x[1::2], names[1::2]) > 0.93
+    assert (
+        KANClassifier((), random_state=0).fit(x[::2], names[::2]).score(x[1::2], names[1::2]) > 0.93
+    )
 
 
 def test_adam_stops_before_it_learns_the_noise():

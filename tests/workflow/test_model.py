@@ -10,7 +10,15 @@ import torch
 
 from kan_kernels.models.kan import KAN
 from kan_kernels.workflow.data import create_dataset
-from tests.workflow.helpers import QUIET, dataset, exp_sin, fitted_exp_sin, model64, same_state, state
+from tests.workflow.helpers import (
+    QUIET,
+    dataset,
+    exp_sin,
+    fitted_exp_sin,
+    model64,
+    same_state,
+    state,
+)
 
 
 def test_products_multiply_consecutive_sums():
@@ -77,7 +85,9 @@ def test_a_seed_fixes_everything_and_leaves_global_generators_alone(options):
     before, models = generators(), []
     for seed in (3, 3, 4):
         models.append(KAN([2, 2, 1], seed=seed))
-        models[-1].fit(create_dataset(exp_sin, 2, seed=1, train_num=99), steps=4, **options, **QUIET)
+        models[-1].fit(
+            create_dataset(exp_sin, 2, seed=1, train_num=99), steps=4, **options, **QUIET
+        )
     assert generators() == before
     assert same_state(models[0], state(models[1]))
     assert not same_state(models[0], state(models[2]))

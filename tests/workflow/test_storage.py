@@ -40,7 +40,11 @@ def test_everything_survives(path, dtype):
     loaded = KAN.load(str(path))
     assert torch.equal(loaded(x), model(x))
     assert repr(loaded) == repr(model)
-    assert (loaded.feature_names, loaded.training, loaded.dtype) == (model.feature_names, False, dtype)
+    assert (loaded.feature_names, loaded.training, loaded.dtype) == (
+        model.feature_names,
+        False,
+        dtype,
+    )
     for each in (model, loaded):  # the seed and what is frozen, too
         each.fit(x, x[:, 1:], opt="Adam", steps=3, batch=9, **QUIET)
     assert same_state(loaded, state(model))
