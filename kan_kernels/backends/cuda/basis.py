@@ -1,0 +1,27 @@
+"""Launches `csrc/cuda/basis.cu`."""
+
+from torch import Tensor
+
+from kan_kernels.backends.cpu.native import addresses, dense
+from kan_kernels.backends.cuda import native
+from kan_kernels.backends.options import EdgeOptions
+
+
+def forward(options: EdgeOptions, x: Tensor, knots: Tensor) -> Tensor:
+    y = x.new_empty(*x.shape, options.basis_count(knots.shape[1]))
+    _launch("basis_forward", options, x, knots, y)
+    return y
+
+
+def backward(
+    options: EdgeOptions, needs: tuple[bool, ...], grad: Tensor, x: Tensor, knots: Tensor
+) -> list[Tensor | None]:
+    by_x = x.new_empty(x.shape)
+    _launch("basis_backward", options, x, knots, grad, by_x)
+    return [by_x, None]
+
+
+def _launch(kernel: str, options: EdgeOptions, x: Tensor, knots: Tensor, *others: Tensor) -> None:
+    knots = knots.contiguous()
+    x, *rest = dense(x.dtype, x, *others)
+    native.launch(kernel, x.get_device(), *native.samples(options, x, knots), *addresses(rest))

@@ -1,0 +1,33 @@
+"""Launches `csrc/cuda/edge_sums.cu`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from kan_kernels.backends.cpu.native import addresses, as_needed, dense
+from kan_kernels.backends.cuda.edges import Layer
+from kan_kernels.backends.options import EdgeOptions
+
+
+def forward(options: EdgeOptions, *inputs: Any) -> Tensor:
+    layer, pivot = _prepare(options, *inputs)
+    sums = pivot.new_empty(3, *pivot.shape)
+    partials, chunks = layer.partials(3)
+    layer.launch("edge_sums_forward", *addresses([pivot, sums, partials]), chunks)
+    return sums
+
+
+def backward(
+    options: EdgeOptions, needs: tuple[bool, ...], grad: Tensor, *inputs: Any
+) -> list[Tensor | None]:
+    layer, pivot = _prepare(options, *inputs)
+    sources = dense(pivot.dtype, pivot, grad)
+    by_x, *by_weights, _ = layer.gradients(
+        "edge_sums_backward", sources, needs[0], (*needs[2:5], False)
+    )
+    return as_needed([by_x, None, *by_weights, None], needs, inputs)
+
+
+def _prepare(options: EdgeOptions, x: Tensor, knots: Tensor, *rest: Any) -> tuple[Layer, Tensor]:
+    *weights, pivot = dense(knots.dtype, *rest)  # these kernels read no half-precision weights
+    return Layer(options, x, None, knots, *weights, None), pivot

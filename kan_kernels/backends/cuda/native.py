@@ -1,0 +1,44 @@
+"""The compiled module, and how calls are handed to it."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kan_kernels.backends.cuda import ABSENCE
+from kan_kernels.backends.options import EdgeOptions
+
+# The same numbers as in csrc/cuda/arrays.h.
+DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
+
+_ENOUGH_BLOCKS = 1024
+_SCRATCH_VALUES = 1 << 23
+
+module: Any = None if ABSENCE else importlib.import_module("kan_kernels._cuda")
+current_device = torch.cuda.current_device
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # not in CPU builds
+
+
+def launch(kernel: str, device: int, *fields: int) -> None:
+    """Queue a function of the module on torch's current stream of that device."""
+    if device == current_device():
+        getattr(module, kernel)(current_stream(device), *fields)
+    else:
+        with torch.cuda.device(device):
+            getattr(module, kernel)(current_stream(device), *fields)
+
+
+def samples(options: EdgeOptions, x: Tensor, knots: Tensor) -> tuple[int, ...]:
+    """The fields of `Samples` in csrc/cuda/points.h, for contiguous tensors."""
+    return *options, *x.shape, knots.shape[1], DTYPES[x.dtype], x.data_ptr(), knots.data_ptr()
+
+
+def count_chunks(batch: int, tile_rows: int, blocks_each: int, values_each: int) -> int:
+    """Into how many chunks to split the batch, each with its own blocks and partial sums.
+
+    Enough to fill a large GPU, within a bound on the scratch memory. The shapes alone decide, so
+    the order of every sum is the same on each run.
+    """
+    wanted = min(_ENOUGH_BLOCKS // blocks_each, _SCRATCH_VALUES // values_each)
+    return min(max(wanted, 1), -(-batch // tile_rows))
