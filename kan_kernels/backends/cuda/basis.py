@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from kan_kernels.backends.cpu.native import addresses, dense
 from kan_kernels.backends.cuda import native
+from kan_kernels.backends.cuda.native import addresses, dense
 from kan_kernels.backends.options import EdgeOptions
 
 

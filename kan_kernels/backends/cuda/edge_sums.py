@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kan_kernels.backends.cpu.native import addresses, as_needed, dense
 from kan_kernels.backends.cuda.edges import Layer
+from kan_kernels.backends.cuda.native import addresses, dense
 from kan_kernels.backends.options import EdgeOptions
 
 
@@ -25,7 +25,8 @@ def backward(
     by_x, *by_weights, _ = layer.gradients(
         "edge_sums_backward", sources, needs[0], (*needs[2:5], False)
     )
-    return as_needed([by_x, None, *by_weights, None], needs, inputs)
+    dtype = inputs[2].dtype
+    return [by_x, None, *(g if g is None else g.to(dtype) for g in by_weights), None]
 
 
 def _prepare(options: EdgeOptions, x: Tensor, knots: Tensor, *rest: Any) -> tuple[Layer, Tensor]:

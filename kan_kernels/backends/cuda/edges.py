@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kan_kernels.backends.cpu.native import addresses, dense
 from kan_kernels.backends.cuda import native
+from kan_kernels.backends.cuda.native import addresses, dense
 from kan_kernels.backends.options import EdgeOptions
 
 

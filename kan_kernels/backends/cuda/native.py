@@ -29,6 +29,18 @@ def launch(kernel: str, device: int, *fields: int) -> None:
             getattr(module, kernel)(current_stream(device), *fields)
 
 
+def dense(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
+    """The tensors as the kernels read them. Keep the list until the kernel is queued."""
+    return [
+        t if t is None or (t.dtype is dtype and t.is_contiguous()) else t.to(dtype).contiguous()
+        for t in tensors
+    ]
+
+
+def addresses(tensors: list[Any]) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
 def samples(options: EdgeOptions, x: Tensor, knots: Tensor) -> tuple[int, ...]:
     """The fields of `Samples` in csrc/cuda/points.h, for contiguous tensors."""
     return *options, *x.shape, knots.shape[1], DTYPES[x.dtype], x.data_ptr(), knots.data_ptr()
