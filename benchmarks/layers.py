@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from benchmarks import spline_cases
+from benchmarks import gaussian_cases, spline_cases
 from benchmarks.case import OURS, Case, Setting
 from benchmarks.measure import keep_freed_memory
 from benchmarks.report import table, write_results
@@ -29,6 +30,23 @@ SUITES: dict[str, tuple[Callable[..., Case], list[tuple[int, ...]]]] = {
     "basis": (spline_cases.basis, [(1024, 16, 5), (4096, 64, 5), (4096, 64, 20)]),
     "pinn": (spline_cases.pinn, [(4096, 2, 32, 32, 1)]),
     "grid": (spline_cases.grid_update, [(4096, 64, 64, 5)]),
+    "fastkan": (
+        gaussian_cases.fastkan,
+        [
+            (1024, 16, 16, 8), (4096, 64, 64, 8), (4096, 64, 64, 32), (4096, 256, 256, 8),
+            (1024, 1024, 1024, 8),
+        ],
+    ),
+    "rbf": (
+        gaussian_cases.rbf, [(4096, 4, 256), (4096, 16, 256), (4096, 64, 256), (1024, 784, 512)],
+    ),
+    "rbf-per-input": (
+        partial(gaussian_cases.rbf, per_input=True),
+        [(4096, 4, 256), (4096, 64, 256), (1024, 784, 512)],
+    ),
+    "underflow": (gaussian_cases.underflow, [(4096, 4, 256), (4096, 64, 256)]),
+    "read-out": (gaussian_cases.read_out, [(65536, 8, 1024)]),
+    "group": (spline_cases.group, [(1024, 1024, 1024), (4096, 1024, 1024)]),
     "penalty": (spline_cases.penalty, [(4096, 64, 64, 5)]),
 }  # fmt: skip
 

@@ -134,3 +134,9 @@ def penalty(setting: Setting, *shape: int) -> Case:
     layer = spline_layer(setting, *shape)
     x, plain = setting.uniform(*shape[:2]), {"no penalty": _Unpenalised(layer)}
     return Case(str(shape), x, _Penalised(layer), {}, plain, {"training": training})
+
+
+def group(setting: Setting, batch: int, *sizes: int) -> Case:
+    layer, linear = kk.GroupKANLayer(*sizes, **setting.like), nn.Linear(*sizes, **setting.like)
+    x = setting.normal(batch, sizes[0])
+    return Case(str((batch, *sizes)), x, layer, {}, {"nn.Linear": linear})

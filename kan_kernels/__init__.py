@@ -1,10 +1,42 @@
-"""Fused Kolmogorov-Arnold layers for PyTorch."""
+"""Fused Kolmogorov-Arnold and RBF layers for PyTorch, and the KAN workflow on top of them."""
 
-from kan_kernels import functional
+import importlib
+from types import ModuleType
+
+from kan_kernels import functional, interop
 from kan_kernels.backends.forcing import use_backend
+from kan_kernels.layers.fastkan import FusedFastKANLayer
+from kan_kernels.layers.group import GroupKANLayer
 from kan_kernels.layers.kan import FusedKANLayer
+from kan_kernels.layers.library import add_symbolic
+from kan_kernels.layers.rbf import FusedRBFLayer
 from kan_kernels.layers.replace import replace_linear
+from kan_kernels.models.fastkan import FastKAN
+from kan_kernels.models.kan import KAN
+from kan_kernels.models.rbf import MRBFN, RBFN
+from kan_kernels.workflow.data import create_dataset
 
 __version__ = "0.1.0"
 
-__all__ = ["FusedKANLayer", "functional", "replace_linear", "use_backend"]
+__all__ = [
+    "KAN",
+    "MRBFN",
+    "RBFN",
+    "FastKAN",
+    "FusedFastKANLayer",
+    "FusedKANLayer",
+    "FusedRBFLayer",
+    "GroupKANLayer",
+    "add_symbolic",
+    "create_dataset",
+    "functional",
+    "interop",
+    "replace_linear",
+    "use_backend",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "estimators":  # it imports scikit-learn, which is slow and optional
+        return importlib.import_module("kan_kernels.estimators")
+    raise AttributeError(f"module 'kan_kernels' has no attribute {name!r}")

@@ -11,6 +11,7 @@ import kan_kernels as kk
 from kan_kernels.backends import choice
 from kan_kernels.backends.cpu import native
 from kan_kernels.ops import fused_op
+from tests.cuda import harness
 
 GPU = "cuda" if torch.cuda.is_available() else None
 
@@ -54,7 +55,7 @@ class Target:
     def require(self, op, dtype, weights_shape=(1, 1, 1)):
         """Skip the test where the back end says that it does not serve this."""
         weights = torch.empty((), dtype=dtype, device=self.device).expand(weights_shape)
-        reason = choice.refusal(self.name, op, weights.new_empty(1, 1), weights)
+        reason = choice.refusal(self.name, op, weights.new_empty(1, weights_shape[-1]), weights)
         if reason:
             pytest.skip(reason)
 
@@ -64,6 +65,8 @@ class Target:
             if self.instruction_set:
                 module = native.load(self.instruction_set)
                 stack.enter_context(mock.patch.object(native, "module", module))
+            if (self.name, self.device) == ("cuda", "cpu"):
+                stack.enter_context(harness.standing_in())
             stack.enter_context(kk.use_backend(self.name))
             yield
 
@@ -83,6 +86,8 @@ def _installed():
         yield Target("triton", GPU or "cpu")
     if choice.BACKENDS["cuda"].ABSENCE is None and GPU:
         yield Target("cuda", GPU)
+    elif harness.AVAILABLE and not GPU:
+        yield Target("cuda")  # the same kernels, compiled for the host
 
 
 TARGETS = list(_installed())

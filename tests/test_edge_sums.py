@@ -41,7 +41,7 @@ def test_statistics_are_those_of_each_edge(activation, monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_dtypes(target, dtype):
-    check(target, make_inputs(45, 3, 18, dtype=dtype, device=target.device))
+    check(target, make_inputs(64, 3, 18, dtype=dtype, device=target.device))
 
 
 @pytest.mark.parametrize(

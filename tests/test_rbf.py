@@ -144,7 +144,8 @@ def test_a_non_finite_input_spoils_its_own_row_only(target, value, in_features):
     ("batch", "outputs", "order"), [(0, 2, 1), (300, 1, 1), (300, 3, 1), (9, 2, 2)]
 )
 def test_read_out_in_chunks(backend, batch, outputs, order, monkeypatch):
-    monkeypatch.setitem(kk.ops.rbf_readout._PAIRS_AT_ONCE, backend.device, 1)
+    for name in ("_CPU_PAIRS", "_GPU_PAIRS", "_LEAST_ROWS"):
+        monkeypatch.setattr(kk.ops.rbf_readout, name, max(batch // 3, 1))
     inputs = make_inputs(backend, batch, 3, 11, dtype=torch.float64)
     weight, bias = (
         torch.randn(shape).to(inputs[0]).requires_grad_() for shape in ((outputs, 11), outputs)

@@ -48,8 +48,7 @@ def choose(
 
 def refusal(name: str, op: str, x: Tensor, weights: Tensor) -> str | None:
     backend = BACKENDS[name]
-    reason: str | None = backend.ABSENCE or backend.decline(op, x, weights)
-    return reason
+    return backend.ABSENCE or backend.decline(op, x, weights)
 
 
 @functools.cache

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+_next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+
 NAMES = ("reference", "cpu", "triton", "cuda")
 
 
@@ -41,7 +43,7 @@ def use_backend(name: str | None) -> Iterator[None]:
     """
     if name is not None and name not in NAMES:
         raise ValueError(f"name must be None or one of {NAMES}, got {name!r}")
-    block = _Block(name, torch._C._current_graph_task_id(), torch.autograd._get_sequence_nr())
+    block = _Block(name, torch._C._current_graph_task_id(), _next_node_number())
     outer = _open.name, _open.block
     _open.name, _open.block = name, block
     _recent.append(block)
@@ -49,7 +51,7 @@ def use_backend(name: str | None) -> Iterator[None]:
         yield
     finally:
         _open.name, _open.block = outer
-        block.end_node = torch.autograd._get_sequence_nr()
+        block.end_node = _next_node_number()
         if block.end_node == block.first_node and _recent[-1] is block:
             _recent.pop()  # it made no node, so nothing can be recomputed from it
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter}
@@ -25,7 +26,7 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
         torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
+        or torch._C._autograd._profiler_enabled()
     )
 
 
@@ -44,19 +45,27 @@ def needs_plain_torch(knots: Tensor | None) -> str | None:
 
 
 def _transform_obstacle(knots: Tensor | None) -> str | None:
-    stack = _functorch.get_interpreter_stack() or []
-    if any(layer.key() == _functorch.TransformType.Functionalize for layer in stack):
+    kinds = [layer.key() for layer in _functorch.get_interpreter_stack() or []]
+    if _functorch.TransformType.Functionalize in kinds:
         return "torch.func.functionalize does not support custom derivatives"
-    forward_levels = [
-        layer.level() for layer in stack if layer.key() == _functorch.TransformType.Jvp
-    ]
-    if len(forward_levels) > 1:
+    if kinds.count(_functorch.TransformType.Jvp) > 1:
         return "torch drops terms from nested forward-mode derivatives of custom functions"
-    if knots is None:
-        return None
-    differentiated = not stack and forward_ad.unpack_dual(knots).tangent is not None
-    while _functorch.is_functorch_wrapped_tensor(knots):
-        differentiated |= _functorch.maybe_get_level(knots) in forward_levels
-        knots = _functorch.get_unwrapped(knots)
-        differentiated |= knots.requires_grad
-    return "the knots are differentiated" if differentiated else None
+    return (
+        "the knots are differentiated" if knots is not None and _is_differentiated(knots) else None
+    )
+
+
+def _is_differentiated(tensor: Tensor) -> bool:
+    """Whether any level of transforms, or plain autograd beneath them, differentiates by it."""
+    if not torch._C._are_functorch_transforms_active():
+        return tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None
+    layer = retrieve_current_functorch_interpreter()
+    if _functorch.maybe_get_level(tensor) == layer.level():
+        is_forward = layer.key() == _functorch.TransformType.Jvp
+        if tensor.requires_grad or (
+            is_forward and forward_ad.unpack_dual(tensor).tangent is not None
+        ):
+            return True
+        tensor = _functorch.get_unwrapped(tensor)
+    with layer.lower():
+        return _is_differentiated(tensor)

@@ -3,15 +3,23 @@
 from torch import Tensor
 
 from kan_kernels.backends.options import GAUSSIAN
+from kan_kernels.functional.activations import Activation
 from kan_kernels.functional.arguments import check_device, check_float, check_like, run_layer
 from kan_kernels.functional.splines import edge_rows
 
 
 def gaussian_linear(
-    x: Tensor, centres: Tensor, coefficients: Tensor, bias: Tensor | None = None
+    x: Tensor,
+    centres: Tensor,
+    coefficients: Tensor,
+    bias: Tensor | None = None,
+    base_weight: Tensor | None = None,
+    *,
+    base_activation: Activation = "silu",
 ) -> Tensor:
     """`y[o] = bias[o] + Σ_i Σ_g coefficients[i,g,o] · exp(-((x[i] - centres[g]) / h)²)`.
 
+    A `base_weight` of shape (in, out) adds `base_activation(x) @ base_weight`.
     The two or more `centres` must rise evenly, with spacing h; that is not checked per call.
     """
     check_float("centres", centres)
@@ -23,6 +31,6 @@ def gaussian_linear(
             f"got {tuple(centres.shape)} and {tuple(shape)}"
         )
     check_device("centres", centres, coefficients)
-    check_like(coefficients, ("bias", bias, shape[2:]))
-    settings = (centres.expand(shape[:2]), GAUSSIAN, 0, None)
-    return run_layer(edge_rows, x, shape[0], (coefficients, None, None, bias), settings)
+    check_like(coefficients, ("bias", bias, shape[2:]), ("base_weight", base_weight, shape[::2]))
+    settings = (centres.expand(shape[:2]), GAUSSIAN, 0, base_activation)
+    return run_layer(edge_rows, x, shape[0], (coefficients, None, base_weight, bias), settings)

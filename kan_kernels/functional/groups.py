@@ -53,8 +53,8 @@ def _group_rows(
     activation: Activation,
 ) -> Tensor:
     """Each group is a layer of one edge, whose samples are all of the group's values."""
-    groups = knots.shape[0]
-    size, larger = divmod(x.shape[1], groups)
+    groups = len(knots)
+    size, larger = divmod(int(x.shape[1]), groups)
     parts = x.split([size + (group < larger) for group in range(groups)], 1)
     bases = [None] * groups if base_weight is None else base_weight.split(1)
     return torch.cat(

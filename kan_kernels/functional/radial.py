@@ -1,11 +1,14 @@
 """The RBF layer as functions."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kan_kernels.backends.choice import choose
 from kan_kernels.backends.options import RBF_KERNELS, RbfOptions
 from kan_kernels.functional.arguments import check_float, check_like, run_layer
 from kan_kernels.ops.rbf import rbf as rbf_op
+from kan_kernels.ops.rbf_readout import chunk_rows
 from kan_kernels.ops.rbf_readout import rbf_readout as readout_op
 
 
@@ -60,7 +63,11 @@ def _readout_rows(
     bias: Tensor | None,
     options: RbfOptions,
 ) -> Tensor:
-    return readout_op(choose("rbf", x, centres), options, x, centres, log_sigmas, weight, bias)
+    backend = choose("rbf", x, centres)
+    if not torch.compiler.is_compiling() and x.shape[0] <= chunk_rows(centres) and x.itemsize >= 4:
+        # One chunk is cheaper to keep than to make again in the backward pass.
+        return F.linear(rbf_op(backend, options, x, centres, log_sigmas), weight, bias)
+    return readout_op(backend, options, x, centres, log_sigmas, weight, bias)
 
 
 def _check_centres(centres: Tensor, log_sigmas: Tensor) -> None:

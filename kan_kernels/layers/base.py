@@ -77,6 +77,8 @@ class NoWeight:
 def _stop_fast_path(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, nn.TransformerEncoderLayer) and isinstance(child, FusedLayer):
         vars(child)["weight"] = NoWeight()
+        if not hasattr(child, "bias"):
+            vars(child)["bias"] = None
 
 
 nn.modules.module.register_module_module_registration_hook(_stop_fast_path)

@@ -1,11 +1,13 @@
 """The FastKAN layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from kan_kernels.backends.options import compute_dtype
 from kan_kernels.functional.activations import Activation, activate, check_activation
-from kan_kernels.functional.arguments import check_input
+from kan_kernels.functional.arguments import check_input, map_rows
 from kan_kernels.functional.gaussians import gaussian_linear
 from kan_kernels.layers.base import Device, FusedLayer, empty_parameter, finite_range, positive_int
 from kan_kernels.layers.knots import even_knots
@@ -82,14 +84,16 @@ class FusedFastKANLayer(FusedLayer):
                 parameter.uniform_(-bound, bound)
 
     def forward(self, input: Tensor) -> Tensor:
-        names = ("centres", "coefficients", "base_weight", "bias")
-        centres, coefficients, base_weight, bias = self.tensors(names)
-        check_input(input, self.in_features, coefficients)
-        normalised = input if self.layernorm is None else self.layernorm(input)
-        y = gaussian_linear(normalised, centres, coefficients, bias)
-        if base_weight is None:
-            return y
-        return y + nn.functional.linear(activate(self.base_activation, input), base_weight.T)
+        tensors = self.tensors(("centres", "coefficients", "bias", "base_weight"))
+        if self.layernorm is None:
+            return gaussian_linear(input, *tensors, base_activation=self.base_activation)
+        check_input(input, self.in_features, tensors[1])
+        return map_rows(self._normalised_rows, input, (self.layernorm, *tensors))
+
+    def _normalised_rows(self, x: Tensor, layernorm: nn.Module, *tensors: Any) -> Tensor:
+        """The two branches read different inputs here, so the base branch is a product apart."""
+        y, base_weight = gaussian_linear(layernorm(x), *tensors[:3]), tensors[3]
+        return y if base_weight is None else y.addmm(activate(self.base_activation, x), base_weight)
 
     def check_buffer(self, name: str, value: Tensor) -> None:
         steps = value.double().diff()

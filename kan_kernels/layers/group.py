@@ -57,7 +57,7 @@ class GroupKANLayer(SplineLayer):
         """Each activation starts near the base activation, or the identity without one."""
         self.reset_splines(1)
         if self.base_weight is None:
-            self.coefficients += self.straight_line()
+            self.coefficients.add_(self.straight_line())
         else:
             self.base_weight.fill_(self.base_gain())
         self.linear.reset_parameters()
@@ -68,8 +68,7 @@ class GroupKANLayer(SplineLayer):
         values = group_spline(
             input, *splines, base_activation=self.base_activation, outside=self.outside
         )
-        y: Tensor = self.linear(values)
-        return y
+        return self.linear(values)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, groups={self.groups}"

@@ -75,7 +75,7 @@ class FusedKANLayer(SplineLayer):
             self.base_weight.uniform_(-self.base_gain() * bound, self.base_gain() * bound)
         else:  # the splines start as random straight lines instead
             slopes = torch.empty_like(self.spline_scale).uniform_(-bound, bound)
-            self.coefficients += self.straight_line()[:, None] * slopes[:, None]
+            self.coefficients.add_(self.straight_line()[:, None] * slopes[:, None])
         if self.bias is not None:
             self.bias.uniform_(-bound, bound)
 
@@ -155,7 +155,7 @@ class FusedKANLayer(SplineLayer):
                 f'only base_activation="identity" can equal an nn.Linear, got {activation!r}'
             )
         weight, bias = linear.weight, linear.bias
-        options = {"device": weight.device, "dtype": weight.dtype} | options
+        options = {"device": weight.device, "dtype": weight.dtype, **options}
         sizes = (linear.in_features, linear.out_features)
         layer = cls(*sizes, bias is not None, base_activation="identity", **options)
         with torch.no_grad():
@@ -168,8 +168,7 @@ class FusedKANLayer(SplineLayer):
 
 def _whole(parameter: Any) -> Tensor:
     """All of a parameter that FSDP may have sharded."""
-    whole: Tensor = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
-    return whole
+    return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
 
 
 def _sharded_like(parameter: Any, whole: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class FusedRBFLayer(FusedLayer):
     def reset_parameters(self) -> None:
         """For standard-normal inputs: centres among them, and widths that reach the next centre."""
         self.centres.normal_()
-        # Two points lie 2 * in_features apart, squared; n centres bring the nearest this much closer.
+        # Two points lie 2 * in_features apart, squared; the nearest of many centres is closer.
         crowding = self.out_features ** (-1 / self.in_features)
         self.log_sigmas.fill_(math.log(2 * self.in_features * crowding))
 
@@ -61,12 +61,10 @@ class FusedRBFLayer(FusedLayer):
     def init_from_data(self, x: Any, seed: int | None = None) -> None:
         """Put the centres on `(..., in)` data by k-means, with widths from their spacing.
 
-        With a width per input, distances are taken in units of each column's spread. A `seed`
-        leaves torch's global generator alone.
+        With a width per input, distances are taken in units of each column's spread. With fewer
+        distinct rows than centres, some centres coincide. A `seed` leaves torch's generator alone.
         """
         rows = sample_rows(x, self.in_features, self.centres).double()
-        if len(rows) < self.out_features:
-            raise ValueError(f"x has {len(rows)} rows, fewer than the {self.out_features} centres")
         origin, unit = rows.mean(0), rows.std(0, correction=0)
         if self.log_sigmas.dim() == 1:
             unit = unit.square().mean(0, keepdim=True).sqrt()

@@ -54,8 +54,7 @@ class TransformedForward(_EagerForward):
     @staticmethod
     def forward(*arguments: Any) -> Tensor:
         call = arguments[-1]
-        y: Tensor = call.op.forward_op(*arguments[:-1], list(call.options), call.backend)
-        return y
+        return call.op.forward_op(*arguments[:-1], list(call.options), call.backend)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -18,8 +18,7 @@ class _Basis(FusedOp):
 
     def empty_output(self, options: EdgeOptions, *inputs: Any) -> Tensor:
         x, knots = inputs
-        y: Tensor = x.new_empty(*x.shape, options.basis_count(knots.shape[1]))
-        return y
+        return x.new_empty(*x.shape, options.basis_count(knots.shape[1]))
 
     def tangent(self, call: Call, inputs: Tensors, directions: Any) -> Tensor:
         dx: Tensor = directions[0]

@@ -50,8 +50,7 @@ class FusedOp:
         moved = tuple(direction is not None for direction in directions)
         y, pull_back = _vjp(partial(type(self).reference, call.options), inputs, moved)
         push_forward = torch.func.vjp(pull_back, torch.zeros_like(y))[1]
-        found: Tensor = push_forward(tuple(d for d in directions if d is not None))[0]
-        return found
+        return push_forward(tuple(d for d in directions if d is not None))[0]
 
     def curvature(
         self, call: Call, needs: Needs, grad: Tensor, inputs: Tensors, directions: Tensors
@@ -65,43 +64,34 @@ class FusedOp:
         return kernels(call.backend, self.kernels_name or self.name)
 
     def run_forward(self, call: Call, inputs: Tensors) -> Tensor:
-        y: Tensor = self.kernels(call).forward(call.options, *inputs)
-        return y
+        return self.kernels(call).forward(call.options, *inputs)
 
     def run_backward(self, call: Call, needs: Needs, grad: Tensor, saved: Tensors) -> Tensors:
-        found: Tensors = self.kernels(call).backward(call.options, needs, grad, *saved)
-        return found
+        return self.kernels(call).backward(call.options, needs, grad, *saved)
 
     def __call__(self, backend: str, options: Any, *inputs: Tensor | None) -> Tensor:
         """F, by the cheapest route that whatever surrounds the call can follow."""
-        y: Tensor
         if backend == "reference":
             return type(self).reference(options, *inputs)
         if not torch.compiler.is_compiling():
             call = Call(self, backend, options)
             if is_transformed():
-                y = autograd.TransformedForward.apply(*inputs, call)
-                return y
+                return autograd.TransformedForward.apply(*inputs, call)
             if is_plain_eager(inputs):
                 if not torch.is_grad_enabled():
                     return self.run_forward(call, inputs)
-                y = autograd.apply_eager_forward(*inputs, call)
-                return y
-        y = self.forward_op(*inputs, list(options), backend)
-        return y
+                return autograd.apply_eager_forward(*inputs, call)
+        return self.forward_op(*inputs, list(options), backend)
 
     def gradients(self, call: Call, needs: Needs, grad: Tensor, saved: Tensors) -> Tensors:
         """B, likewise. `saved` holds the inputs, then the output if the op keeps it."""
-        found: Tensors
         if not torch.compiler.is_compiling():
             if is_transformed():
-                found = autograd.TransformedBackward.apply(grad, *saved, call.asking(needs))
-                return found
+                return autograd.TransformedBackward.apply(grad, *saved, call.asking(needs))
             if is_plain_eager((grad, *saved)):
                 if not torch.is_grad_enabled():
                     return self.run_backward(call, needs, grad, saved)
-                found = autograd.apply_eager_backward(grad, *saved, call.asking(needs))
-                return found
+                return autograd.apply_eager_backward(grad, *saved, call.asking(needs))
         return library.dispatch_backward(call.asking(needs), grad, saved)
 
 

@@ -15,7 +15,7 @@ from kan_kernels.backends.reference import rbf as reference_rbf
 from kan_kernels.ops.call import Call, Needs, Tensors, add
 from kan_kernels.ops.fused_op import FusedOp
 
-_PAIRS_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 23}
+_CPU_PAIRS, _GPU_PAIRS = 1 << 19, 1 << 23  # of a sample and a centre, in one chunk
 _LEAST_ROWS = 128  # each chunk reads all the centres
 
 
@@ -37,7 +37,7 @@ class _RbfReadout(FusedOp):
 
     def run_forward(self, call: Call, inputs: Any) -> Tensor:
         x, centres, log_sigmas, weight, bias = _widened(inputs)
-        rbf, size = self.kernels(call), _chunk_rows(centres)
+        rbf, size = self.kernels(call), chunk_rows(centres)
         y = self.empty_output(call.options, *inputs)
         for rows, into in zip(x.split(size), y.split(size), strict=True):
             into.copy_(F.linear(rbf.forward(call.options, rows, centres, log_sigmas), weight, bias))
@@ -45,7 +45,7 @@ class _RbfReadout(FusedOp):
 
     def run_backward(self, call: Call, needs: Needs, grad: Tensor, saved: Any) -> Tensors:
         x, centres, log_sigmas, weight, _ = _widened(saved)
-        rbf, size = self.kernels(call), _chunk_rows(centres)
+        rbf, size = self.kernels(call), chunk_rows(centres)
         grad = grad.to(x.dtype)
         by_x = torch.empty_like(x, memory_format=torch.contiguous_format) if needs[0] else None
         sums: list[Tensor | None] = [None, None, None]
@@ -53,7 +53,7 @@ class _RbfReadout(FusedOp):
             rows, rows_grad = x[start : start + size], grad[start : start + size]
             layer = (rows, centres, log_sigmas)
             values = rbf.forward(call.options, *layer)
-            found = [None, None, None, rows_grad.T @ values if needs[3] else None]
+            found: list[Any] = [None, None, None, rows_grad.T @ values if needs[3] else None]
             if any(needs[:3]):
                 by_values = rows_grad * weight if len(weight) == 1 else rows_grad @ weight
                 found[:3] = rbf.backward(call.options, needs[:3], by_values, *layer, values)
@@ -71,8 +71,8 @@ def _widened(inputs: Any) -> list[Any]:
     return [None if tensor is None else tensor.to(dtype) for tensor in inputs]
 
 
-def _chunk_rows(centres: Tensor) -> int:
-    return max(_PAIRS_AT_ONCE[centres.device.type] // len(centres), _LEAST_ROWS)
+def chunk_rows(centres: Tensor) -> int:
+    return max((_CPU_PAIRS if centres.is_cpu else _GPU_PAIRS) // centres.shape[0], _LEAST_ROWS)
 
 
 rbf_readout = _RbfReadout()

@@ -159,7 +159,9 @@ def points_for(stack: KANStack, x: Any = None) -> Tensor:
     shares = order / (len(order) - 1)
     points[:, stack.input_id] = low.lerp(high, shares) * first.input_scale + first.input_shift
     with torch.no_grad():
-        defined: Tensor = stack(points).isfinite().all(1)  # a formula may not be, in the grid's corners
+        defined: Tensor = (
+            stack(points).isfinite().all(1)
+        )  # a formula may not be, in the grid's corners
     if not defined.any():
         raise ValueError("the model is not finite anywhere on its grid; pass some data as x")
     return points[defined]

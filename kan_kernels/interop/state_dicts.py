@@ -1,0 +1,131 @@
+"""Layers and networks from the state dicts of efficient-kan and fast-kan."""
+
+import re
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from kan_kernels.functional.activations import Activation
+from kan_kernels.layers.base import FusedLayer
+from kan_kernels.layers.fastkan import FusedFastKANLayer
+from kan_kernels.layers.kan import FusedKANLayer
+
+
+def from_efficient_kan(
+    state_dict: Mapping[str, Tensor], base_activation: Activation = "silu"
+) -> FusedKANLayer | nn.Sequential:
+    """A `FusedKANLayer` from a `KANLinear`'s state dict, or a sequence of them from a `KAN`'s.
+
+    A state dict does not record the base activation: pass it if it was not SiLU.
+    """
+
+    def convert(state: _State) -> FusedKANLayer:
+        knots, weight = state.take("grid", 2), state.take("spline_weight", 3)
+        out_features, in_features, count = weight.shape
+        degree = knots.shape[1] - count - 1
+        layer = FusedKANLayer(
+            in_features, out_features, False, "meta", weight.dtype, grid_size=count - degree,
+            spline_order=degree, base_activation=base_activation, outside="taper",
+        )  # fmt: skip
+        scale = state.take("spline_scaler", 2) if "spline_scaler" in state.tensors else None
+        own = {
+            "knots": knots,
+            "coefficients": weight.permute(1, 2, 0),
+            "spline_scale": weight.new_ones(in_features, out_features)
+            if scale is None
+            else scale.T,
+            "base_weight": state.take("base_weight", 2).T,
+        }
+        layer.to_empty(device=weight.device).load_state_dict(own)
+        layer.spline_scale.requires_grad_(scale is not None)
+        layer.grid_range = (float(knots[:, degree].min()), float(knots[:, -1 - degree].max()))
+        return layer
+
+    return _convert("efficient-kan", state_dict, convert)  # type: ignore[return-value]
+
+
+def from_fastkan(
+    state_dict: Mapping[str, Tensor], base_activation: Activation = "silu"
+) -> FusedFastKANLayer | nn.Sequential:
+    """A `FusedFastKANLayer` from a `FastKANLayer`'s state dict, or a sequence from a `FastKAN`'s.
+
+    A state dict does not record the base activation: pass it if it was not SiLU.
+    """
+
+    def convert(state: _State) -> FusedFastKANLayer:
+        centres, weight = state.take("rbf.grid", 1), state.take("spline_linear.weight", 2)
+        in_features, left_over = divmod(weight.shape[1], len(centres))
+        if left_over:
+            raise ValueError(
+                f"spline_linear.weight has {weight.shape[1]} columns, which is not a multiple of "
+                f"the {len(centres)} centres"
+            )
+        own = {"centres": centres, "coefficients": weight.T.unflatten(0, (in_features, -1))}
+        has_base = "base_linear.weight" in state.tensors
+        if has_base:
+            own["base_weight"] = state.take("base_linear.weight", 2).T
+            own["bias"] = state.take("base_linear.bias", 1)
+        has_norm = "layernorm.weight" in state.tensors
+        if has_norm:
+            own |= {name: state.take(name, 1) for name in ("layernorm.weight", "layernorm.bias")}
+        layer = FusedFastKANLayer(
+            in_features, len(weight), has_base, "meta", weight.dtype, num_grids=len(centres),
+            grid_range=(float(centres[0]), float(centres[-1])), layernorm=has_norm,
+            base_activation=base_activation if has_base else None,
+        )  # fmt: skip
+        layer.to_empty(device=weight.device).load_state_dict(own)
+        return layer
+
+    return _convert("fast-kan", state_dict, convert)  # type: ignore[return-value]
+
+
+class _State:
+    """One layer's tensors, which a converter must use up."""
+
+    def __init__(self, library: str, prefix: str) -> None:
+        self.library, self.prefix = library, prefix
+        self.tensors: dict[str, Tensor] = {}
+
+    def take(self, name: str, dims: int) -> Tensor:
+        if name not in self.tensors:
+            raise ValueError(
+                f"this is no {self.library} state dict: it lacks {self.prefix + name!r}, and has "
+                f"{[self.prefix + key for key in self.tensors]}"
+            )
+        tensor = torch.as_tensor(self.tensors.pop(name))
+        if tensor.dim() != dims:
+            raise ValueError(
+                f"{self.prefix}{name} must have {dims} dimensions, got shape {tuple(tensor.shape)}"
+            )
+        return tensor
+
+
+def _convert(
+    library: str, state_dict: Mapping[str, Tensor], convert: Callable[[_State], FusedLayer]
+) -> nn.Module:
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(
+            f"state_dict must be a mapping of names to tensors, got {type(state_dict).__name__}"
+        )
+    states: dict[int, _State] = {}  # by layer number; a bare layer is -1
+    for key, tensor in state_dict.items():
+        # DistributedDataParallel and torch.compile put their own names in front.
+        parts = re.split(r"^(?:module\.|_orig_mod\.)*(layers\.(\d+)\.)?", key, maxsplit=1)
+        _, prefix, number, name = parts
+        states.setdefault(int(number or -1), _State(library, prefix or "")).tensors[name] = tensor
+
+    layers = []
+    for _, state in sorted(states.items()) or [(-1, _State(library, ""))]:
+        layers.append(convert(state))
+        if state.tensors:
+            unknown = [state.prefix + name for name in state.tensors]
+            raise ValueError(f"{library}'s layers have no {unknown}, which would be lost")
+    if list(states) == [-1]:
+        return layers[0]
+    outputs, inputs = [one.out_features for one in layers], [one.in_features for one in layers]
+    if sorted(states) != list(range(len(layers))) or outputs[:-1] != inputs[1:]:
+        raise ValueError(
+            f"layers {sorted(states)}, with inputs {inputs} and outputs {outputs}, form no network"
+        )
+    return nn.Sequential(*layers)
