@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from benchmarks import gaussian_cases, spline_cases
 from benchmarks.case import OURS, Case, Setting
-from benchmarks.measure import keep_freed_memory
+from benchmarks.measure import settle
 from benchmarks.report import table, write_results
 
 QUICK_SHAPES = [(1024, 16, 16, 5), (4096, 64, 64, 5), (4096, 256, 256, 5), (4096, 64, 64, 20)]
@@ -97,8 +97,8 @@ def details(results: list[dict[str, Any]]) -> str:
 
 def main() -> None:
     arguments = parse_arguments()
-    keep_freed_memory()
     torch.set_num_threads(arguments.threads)
+    settle()
     dtype, thorough = getattr(torch, arguments.dtype), bool(arguments.suite)
     setting = Setting(arguments.device, dtype, thorough, arguments.graphs)
     for package, module in (("inkan", "inkan"), ("pykan", "kan")):

@@ -17,11 +17,18 @@ _GLIBC = ctypes.CDLL("libc.so.6") if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc returning large blocks, whose page faults would slow the peers severalfold."""
+def settle() -> None:
+    """Put the process in a steady state for timing."""
+    # Stop glibc returning large blocks, whose page faults would slow the peers severalfold.
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_MAX, 0)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    # New threads may share one core for their first seconds, which makes every call take a tick.
+    values, start = torch.zeros(1 << 18), time.perf_counter()
+    for _ in range(2000):
+        values.add_(1)
+        if time.perf_counter() - start > 10:
+            break
 
 
 def median_ms(jobs: dict[str, Job], device: str = "cpu", rounds: int = 7) -> dict[str, float]:

@@ -26,16 +26,16 @@ struct Job {
 
 constexpr int kHeld = kRegisters / 4;  // centres whose values and two gradients stay in registers
 
-// One vector of inputs, kHeld centres and a tile of samples. `slopes` is [sample][kHeld]; unless
+// One vector of inputs, kHeld centres and a tile of samples. `rows` holds each sample's x and then
+// its gradient. `slopes` is [sample][kHeld]; unless
 // ScaleFirst, it holds s r².
 template <class T, bool ScaleFirst, bool ByX>
-KAN_INLINE void add_pairs(const T* x, T* by_x, const T* slopes, int64_t samples,
-                          const Vec<T>* centres, const Vec<T>* widths, Vec<T>* pulls,
-                          Vec<T>* spreads) {
+KAN_INLINE void add_pairs(T* rows, const T* slopes, int64_t samples, const Vec<T>* centres,
+                          const Vec<T>* widths, Vec<T>* pulls, Vec<T>* spreads) {
   constexpr int L = kLanes<T>;
   for (int64_t b = 0; b < samples; ++b) {
-    const Vec<T> row = load(x + b * L);
-    Vec<T> sums[2] = {load(by_x + b * L)};
+    const Vec<T> row = load(rows + 2 * b * L);
+    Vec<T> sums[2] = {load(rows + (2 * b + 1) * L)};
     KAN_UNROLL
     for (int n = 0; n < kHeld; ++n) {
       const Vec<T> u = ScaleFirst ? (row - centres[n]) * widths[n] : row - centres[n];
@@ -45,7 +45,7 @@ KAN_INLINE void add_pairs(const T* x, T* by_x, const T* slopes, int64_t samples,
       const Vec<T> share = ScaleFirst ? pull * widths[n] : pull;
       sums[n % 2] = n == 1 ? share : sums[n % 2] + share;
     }
-    if (ByX) store(by_x + b * L, sums[0] + sums[1]);
+    if (ByX) store(rows + (2 * b + 1) * L, sums[0] + sums[1]);
   }
 }
 
@@ -55,8 +55,7 @@ void backward_wide(const Job<T>& job, Range all_samples, Range all_centres) {
   constexpr int L = kLanes<T>, kTile = 128, kBlock = 512;
   const Rbf<T>& layer = job.layer;
   const int64_t in = layer.in, group_size = kTile * kHeld + 16;
-  Buffer<T> slopes(kBlock / kHeld * group_size), x(kTile * L), by_x(kTile * L),
-      spread_sums(kBlock * L);
+  Buffer<T> slopes(kBlock / kHeld * group_size), rows(2 * kTile * L), spread_sums(kBlock * L);
 
   all_centres.in_pieces(kBlock, kHeld, [&](Range outputs) {
     std::memset(spread_sums.get(), 0, outputs.size() * L * sizeof(T));
@@ -85,8 +84,8 @@ void backward_wide(const Job<T>& job, Range all_samples, Range all_centres) {
       for (int64_t i = 0; i < in; i += L) {
         const int64_t lanes = in - i;
         for (int64_t b = 0; b < samples.size(); ++b) {
-          store(&x[b * L], load(layer.x + (samples.begin + b) * in + i, lanes));
-          store(&by_x[b * L], Vec<T>{});
+          store(&rows[2 * b * L], load(layer.x + (samples.begin + b) * in + i, lanes));
+          store(&rows[(2 * b + 1) * L], Vec<T>{});
         }
         for (int64_t first = outputs.begin; first < outputs.end; first += kHeld) {
           Vec<T> centres[kHeld], widths[kHeld], pulls[kHeld] = {}, spreads[kHeld] = {};
@@ -101,7 +100,7 @@ void backward_wide(const Job<T>& job, Range all_samples, Range all_centres) {
                                         : broadcast(layer.inverse_widths[o]);
           }
           const T* group = &slopes[(first - outputs.begin) / kHeld * group_size];
-          add_pairs<T, ScaleFirst, ByX>(x.get(), by_x.get(), group, samples.size(), centres,
+          add_pairs<T, ScaleFirst, ByX>(rows.get(), group, samples.size(), centres,
                                         ScaleFirst ? opaque(widths) : nullptr, pulls, spreads);
           KAN_UNROLL
           for (int n = 0; n < kHeld; ++n) {
@@ -117,7 +116,7 @@ void backward_wide(const Job<T>& job, Range all_samples, Range all_centres) {
           }
         }
         for (int64_t b = 0; ByX && b < samples.size(); ++b) {
-          deposit(job.by_x + (samples.begin + b) * in + i, 2 * load(&by_x[b * L]), lanes,
+          deposit(job.by_x + (samples.begin + b) * in + i, 2 * load(&rows[(2 * b + 1) * L]), lanes,
                   outputs.begin > all_centres.begin);
         }
       }
@@ -129,14 +128,17 @@ void backward_wide(const Job<T>& job, Range all_samples, Range all_centres) {
 }
 
 // Too few inputs to fill a vector: vectorised over centres.
-template <class T, int In>
-void backward_narrow(const Job<T>& job, Range all_samples, Range all_centres) {
-  constexpr int L = kLanes<T>, kTile = 8, kBlock = 1024, kRun = 512;
+template <class T, int In, bool ByX>
+void backward_narrow(const Job<T> job, Range all_samples, Range all_centres) {
+  constexpr int L = kLanes<T>, kTile = 16, kBlock = 1024, kRun = 512;
   const Rbf<T>& layer = job.layer;
   const int64_t stride = round_up(min(all_centres.size(), kBlock), L) + L;
   Buffer<T> packed(4 * In * stride), by_x(round_up(kTile * In, L) * L);
   T *centres = packed.get(), *widths = centres + In * stride;
   T *pull_sums = widths + In * stride, *spread_sums = pull_sums + In * stride;
+  T* const shares = by_x.get();
+  const T* const x = layer.x;
+  const int64_t out = layer.out;
   const int width_step = layer.scale_first;
 
   all_centres.in_pieces(kBlock, L, [&](Range outputs) {
@@ -144,19 +146,27 @@ void backward_narrow(const Job<T>& job, Range all_samples, Range all_centres) {
     all_samples.in_pieces(kRun, kTile, [&](Range run) {  // summed apart, which keeps rounding down
       std::memset(pull_sums, 0, 2 * In * stride * sizeof(T));
       run.in_pieces(kTile, kTile, [&](Range samples) {
+        if (ByX) std::memset(shares, 0, kTile * In * L * sizeof(T));
         for (int64_t o = 0; o < outputs.size(); o += L) {
           Vec<T> pulls[In] = {}, spreads[In] = {};
-          T* shares = job.by_x ? by_x.get() : nullptr;
+          T held[2 * In * L];  // the centres, then their inverse widths
+          KAN_UNROLL
+          for (int i = 0; i < In; ++i) {
+            store(held + i * L, load(centres + i * stride + o));
+            store(held + (In + i) * L, load(widths + i * width_step * stride + o));
+          }
           for (int64_t b = samples.begin; b < samples.end; ++b) {
             const Vec<T> s = job.slope(b, outputs.begin + o, outputs.size() - o);
+            __builtin_prefetch(job.y + b * out + outputs.begin + o + 4 * L);
+            __builtin_prefetch(job.grad + b * out + outputs.begin + o + 4 * L);
             KAN_UNROLL
             for (int i = 0; i < In; ++i) {
-              const Vec<T> r = load(widths + i * width_step * stride + o);
-              const Vec<T> u = (layer.x[b * In + i] - load(centres + i * stride + o)) * r;
+              const Vec<T> r = load(held + (In + i) * L),
+                           u = (x[b * In + i] - load(held + i * L)) * r;
               const Vec<T> pull = s * u;
               pulls[i] += pull;
               spreads[i] += pull * u;
-              if (shares) deposit(shares + ((b - samples.begin) * In + i) * L, pull * r, L, o > 0);
+              if (ByX) deposit(shares + ((b - samples.begin) * In + i) * L, pull * r, L, true);
             }
           }
           KAN_UNROLL
@@ -166,7 +176,7 @@ void backward_narrow(const Job<T>& job, Range all_samples, Range all_centres) {
             deposit(spread_sums + i * layer.per_input * stride + o, -spreads[i], L, true);
           }
         }
-        for (int64_t n = 0, count = samples.size() * In; job.by_x && n < count; n += L) {
+        for (int64_t n = 0, count = samples.size() * In; ByX && n < count; n += L) {
           deposit(job.by_x + samples.begin * In + n, 2 * sum_each(&by_x[n * L]), count - n,
                   outputs.begin > all_centres.begin);
         }
@@ -185,8 +195,10 @@ template <class T>
 void backward(const Job<T>& job, Range samples, Range centres) {
   const FlushDenormals flush;
   if (job.layer.in <= kLanes<T> / 2) {
-    return with_constant<1, kLanes<T> / 2>(
-        job.layer.in, [&](auto in) { backward_narrow<T, in>(job, samples, centres); });
+    return with_constant<1, kLanes<T> / 2>(job.layer.in, [&](auto in) {
+      (job.by_x ? backward_narrow<T, in, true> : backward_narrow<T, in, false>)(job, samples,
+                                                                                centres);
+    });
   }
   with_constant<0, 3>(2 * job.layer.scale_first + !!job.by_x, [&](auto form) {
     backward_wide<T, form / 2, form % 2>(job, samples, centres);

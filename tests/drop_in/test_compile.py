@@ -4,7 +4,6 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -25,11 +24,11 @@ def assert_close(found, expected):
 
 
 def test_one_graph_serves_every_batch_size_on_the_fused_kernels(make):
-    layer, counter = lively(make(6, 3)), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
-    with kernels_used() as used:
+    layer = lively(make(6, 3))
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    with kernels_used() as used, torch._dynamo.config.patch(error_on_recompile=True):
         found = [(x, gradients(compiled, x)) for x in (torch.randn(n, 2, 6) for n in (7, 19, 300))]
-    assert (used, counter.frame_count) == ({"cpu"}, 1)
+    assert used == {"cpu"}
     for x, results in found:
         assert_close(results, gradients(layer, x))
 
