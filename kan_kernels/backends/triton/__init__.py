@@ -11,7 +11,7 @@ ABSENCE: str | None = None if find_spec("triton") else "Triton is not installed"
 # The spellings that Triton accepts. Asking Triton itself would import it.
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
-_OPS = ("edges", "basis")
+_OPS = ("edges", "basis", "edge_sums", "rbf")
 
 
 def decline(op: str, x: Tensor, weights: Tensor) -> str | None:

@@ -34,7 +34,9 @@ def basis_columns(
     if FORM.gaussian:
         values = _gaussians(x, knots, knot_count, first, FORM.order)
     elif FORM.order > FORM.degree:
-        values = (x - x,) * CHUNK
+        values = ()
+        for _ in tl.static_range(CHUNK):
+            values = values + (x - x,)
     else:
         values = bsplines(x, knots, knot_count, first, FORM, FORM.order)
     return values
@@ -190,3 +192,12 @@ def stack(values: tl.tuple) -> tl.tensor:
             joined = joined + (tl.join(values[n], values[n + len(values) // 2]),)
         values = joined
     return tl.reshape(values[0], shape)
+
+
+@triton.jit
+def side_by_side(values: tl.tuple) -> tl.tensor:
+    """A product's operand, `(rows, inputs · columns)`."""
+    tile = tl.reshape(stack(values), (values[0].shape[0], values[0].shape[1] * len(values)))
+    if tile.dtype == tl.float32:
+        tile += 0.0  # Triton 3.6 fails to compile a reshape that feeds a TF32 product directly
+    return tile

@@ -32,3 +32,7 @@ def launch(kernel: Any, programs: int, *arguments: Any, **settings: Any) -> None
 
 def contiguous(*tensors: Tensor | None) -> list[Any]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def fresh_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)

@@ -17,7 +17,7 @@ from kan_kernels.backends.triton.columns import (
     basis_columns,
     extra_columns,
     knots_of,
-    stack,
+    side_by_side,
 )
 
 _SIZES = ("batch", "in_features", "knot_count", "chunks")
@@ -197,10 +197,7 @@ def _operand(
     for n in tl.static_range(len(values)):
         value = values[n] if EXTRAS and n == 1 else values[n] * factor.to(values[n].dtype)
         scaled = scaled + (value.to(dtype),)
-    tile = tl.reshape(stack(scaled), (values[0].shape[0], values[0].shape[1] * len(values)))
-    if dtype == tl.float32:
-        tile += 0.0  # Triton 3.6 fails to compile a reshape that feeds a TF32 product directly
-    return tile
+    return side_by_side(scaled)
 
 
 @triton.jit

@@ -42,6 +42,10 @@ LAYER_TILES = {
     ),
 }
 
+EDGE_SUM_TILES = {"ROWS": 128, "OUTPUTS": 32, "num_warps": 4, "num_stages": 1}
+RBF_DIFFERENCES = LayerTiles(Tiles(8, 16, 128, 1, 1), *[Tiles(64, 16, 64, 4, 1)] * 2)
+RBF_EXPANDED = LayerTiles(Tiles(64, 32, 64, 4, 2), Tiles(64, 64, 16, 4, 1), Tiles(32, 64, 32, 4, 1))
+
 
 def layer_tiles(operand: torch.dtype, out_features: int, device: torch.device) -> LayerTiles:
     if operand is not torch.bfloat16:
@@ -50,6 +54,14 @@ def layer_tiles(operand: torch.dtype, out_features: int, device: torch.device) -
         return NARROW
     # Other generations lack the shared memory for WIDE, or on Blackwell the tensor memory.
     return WIDE if out_features > 128 and card(device).generation == 9 else MEDIUM
+
+
+def expands_distance(dtype: torch.dtype, in_features: int) -> bool:
+    return dtype is torch.float32 and in_features > 16
+
+
+def rbf_tiles(expands: bool) -> LayerTiles:
+    return RBF_EXPANDED if expands else RBF_DIFFERENCES
 
 
 def launch_settings(tiles: Tiles, form: Form) -> dict[str, int | None]:
