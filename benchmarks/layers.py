@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from tqdm import tqdm
 from benchmarks import gaussian_cases, spline_cases
 from benchmarks.case import OURS, Case, Setting
 from benchmarks.measure import settle
-from benchmarks.report import table, write_results
+from benchmarks.report import add_machine_arguments, table, write_results
 
 QUICK_SHAPES = [(1024, 16, 16, 5), (4096, 64, 64, 5), (4096, 256, 256, 5), (4096, 64, 64, 20)]
 
@@ -65,13 +64,8 @@ def parse_arguments() -> argparse.Namespace:
         type=lambda text: tuple(map(int, text.split(","))),
         help="your own shapes instead of the suite's; for splines, BATCH,IN,OUT,GRID",
     )
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument(
-        "--dtype", default="float32", choices=["float32", "float64", "bfloat16", "float16"]
-    )
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--graphs", action="store_true", help="replay every job as a CUDA graph")
-    parser.add_argument("--output", type=Path, default=Path("results"), help="a folder")
+    add_machine_arguments(parser)
     return parser.parse_args()
 
 

@@ -35,11 +35,11 @@ def median_ms(jobs: dict[str, Job], device: str = "cpu", rounds: int = 7) -> dic
     """Milliseconds per call. The jobs take turns, so that a busy moment hits them all alike."""
 
     def seconds(job: Job, calls: int) -> float:
-        _synchronize(device)
+        synchronize(device)
         start = time.perf_counter()
         for _ in range(calls):
             job()
-        _synchronize(device)
+        synchronize(device)
         return (time.perf_counter() - start) / calls
 
     first = {name: min(seconds(job, 1), seconds(job, 1)) for name, job in jobs.items()}
@@ -86,6 +86,6 @@ def _status_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _synchronize(device: str) -> None:
+def synchronize(device: str) -> None:
     if device.startswith("cuda"):
         torch.cuda.synchronize(device)

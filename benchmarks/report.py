@@ -1,5 +1,6 @@
 """Tables, and results files that say where they were measured."""
 
+import argparse
 import json
 import platform
 from collections.abc import Sequence
@@ -12,6 +13,14 @@ import torch
 import kan_kernels as kk
 
 _PACKAGES = ("torch", "triton", "numpy", "inkan", "pykan", "scikit-learn")
+
+
+def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu")
+    dtypes = ["float32", "float64", "bfloat16", "float16"]
+    parser.add_argument("--dtype", default="float32", choices=dtypes)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--output", type=Path, default=Path("results"), help="a folder")
 
 
 def machine(device: str = "cpu") -> dict[str, Any]:

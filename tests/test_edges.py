@@ -1,5 +1,6 @@
 """Every back end's spline layer against the reference."""
 
+import math
 from functools import partial
 
 import pytest
@@ -53,7 +54,9 @@ def test_degrees_and_dtypes(target, dtype, degree, outside):
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_shapes(target, dtype, shape):
-    if target.is_interpreted and (dtype is torch.float64 or shape[0] * shape[1] * shape[3] > 3e4):
+    if target.is_interpreted and (
+        dtype is torch.float64 or math.prod(shape) > 1.6e6 or shape[3] > 99
+    ):
         pytest.skip("too slow in the interpreter")
     check(target, make_inputs(*shape, dtype=dtype, device=target.device))
 
@@ -61,8 +64,12 @@ def test_shapes(target, dtype, shape):
 def test_random_shapes_and_options(target):
     @settings(max_examples=8 if target.is_interpreted else 60)
     @given(
-        shape=st.tuples(st.integers(1, 150), st.integers(1, 20), st.integers(1, 80)),
-        grid=st.integers(1, 40),
+        shape=st.tuples(
+            st.integers(1, 70 if target.is_interpreted else 150),
+            st.integers(1, 20),
+            st.integers(1, 80),
+        ),
+        grid=st.integers(1, 14 if target.is_interpreted else 40),
         degree=st.integers(1, 5),
         spacing=st.sampled_from(["even", "uneven", "repeated"]),
         outside=st.sampled_from(["linear", "taper"]),

@@ -13,15 +13,22 @@ namespace kan {
 // Uninitialised memory, aligned to a cache line.
 template <class T>
 class Buffer {
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr uintptr_t kSlack = 0;  // it would hide small overruns
+#else
+  static constexpr uintptr_t kSlack = 63;
+#endif
   void* memory_;
 
  public:
-  explicit Buffer(int64_t size) : memory_(std::malloc(size * sizeof(T) + 64)) {
+  explicit Buffer(int64_t size) : memory_(std::malloc(size * sizeof(T) + kSlack)) {
     if (!memory_) throw std::bad_alloc();
   }
   Buffer(const Buffer&) = delete;
   ~Buffer() { std::free(memory_); }
-  T* get() const { return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_) + 63) & ~63); }
+  T* get() const {
+    return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_) + kSlack) & ~kSlack);
+  }
   T& operator[](int64_t index) const { return get()[index]; }
 };
 

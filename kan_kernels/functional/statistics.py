@@ -42,19 +42,21 @@ def edge_statistics(
     fused = FUSED.get(base_activation) if isinstance(base_activation, str) else None
     options = EdgeOptions(basis_kind(outside), degree, SILU if fused is None else fused)
     unfused = fused is None and base_weight is not None
-    activation = partial(activate, base_activation) if unfused else None
+    activation = partial(activate, base_activation)
     obstacle = "only the silu and identity activations are fused" if unfused else None
     backend = choose("edge_sums", rows, coefficients, knots, obstacle)
     weights = (knots.to(compute_dtype(x.dtype)), coefficients, spline_scale, base_weight)
 
+    def sums_over(rows: Tensor, pivot: Tensor) -> Tensor:
+        if unfused:
+            return reference_sums.forward(options, rows, *weights, pivot, activation)
+        return edge_sums(backend, options, rows, *weights, pivot)
+
     with without_autocast(x):
         with torch.no_grad():
-            centre = rows.mean(0, keepdim=True)
-            pivot = reference_sums.values(options, centre, *weights, activation)[0].detach()
-        if unfused:
-            sums = reference_sums.forward(options, rows, *weights, pivot, activation)
-        else:
-            sums = edge_sums(backend, options, rows, *weights, pivot)
+            zeros = weights[0].new_zeros(coefficients.shape[::2])
+            pivot = sums_over(rows.mean(0, keepdim=True), zeros)[1].detach()  # φ at the mean x
+        sums = sums_over(rows, pivot)
     mean_abs, shift, mean_square = (sums / rows.shape[0]).unbind()
     variance = mean_square - shift.square()
     flat = variance <= 0  # the square root's slope is infinite there

@@ -1,0 +1,1 @@
+"""MLP against KAN, FastKAN and MRBFN, fused and in plain torch."""

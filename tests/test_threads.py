@@ -1,0 +1,34 @@
+"""The CPU kernels split their work rightly over any number of threads."""
+
+import pytest
+import torch
+
+from kan_kernels import functional
+from kan_kernels.accuracy import derivatives, mismatches
+from tests.cases import make_inputs
+
+
+@pytest.fixture(params=[1, 3, 16])
+def threads(request, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 90, 700, 5), (100, 40, 300, 5), (2100, 1, 70, 9), (9000, 3, 2, 5), (4200, 50, 17, 5)],
+    ids=str,
+)
+def test_spline_kernels(threads, shape):
+    inputs = make_inputs(*shape, dtype=torch.float64)
+    assert not mismatches(derivatives(functional.kan_linear), inputs)
+    few = [inputs[0][:700], *inputs[1:5]]
+    assert not mismatches(derivatives(lambda *t: functional.edge_statistics(*t).mean_abs), few)
+    assert not mismatches(derivatives(lambda *t: functional.bspline_basis(*t, 3)), inputs[:2])
+
+
+@pytest.mark.parametrize("shape", [(5, 30, 2000), (3000, 2, 100), (700, 20, 90)], ids=str)
+def test_rbf_kernels(threads, shape):
+    batch, in_features, centres = shape
+    shapes = ((batch, in_features), (centres, in_features), (centres,))
+    inputs = [torch.rand(size, dtype=torch.float64, requires_grad=True) for size in shapes]
+    assert not mismatches(derivatives(functional.rbf), inputs)
