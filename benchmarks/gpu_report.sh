@@ -78,7 +78,9 @@ stage_small() {
 }
 
 stage_gaussians() {
-  :
+  layers fastkan bfloat16 65536,64,64,8 65536,256,256,8
+  layers rbf float32 65536,4,256 65536,16,256 65536,64,256
+  layers fastkan float32 65536,64,64,8 65536,64,64,32
 }
 
 stage_compare() {
