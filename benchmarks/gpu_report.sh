@@ -30,7 +30,7 @@ stage_check() {
 stage_tests() {
   for backend in cuda triton; do
     step_pytest "$backend" tests/test_{edges,basis,gaussian,edge_sums,rbf}.py tests/drop_in \
-      -k "$backend"
+      tests/triton_backend/test_kernels.py -k "$backend"
   done
 }
 
@@ -84,7 +84,11 @@ stage_gaussians() {
 }
 
 stage_compare() {
-  :
+  local width batch
+  width=$(full_or_tiny 256 4) batch=$(full_or_tiny 4096 32)
+  benchmark narrow compare --seconds "$(full_or_tiny 1 0.02)"
+  benchmark wide compare --seconds "$(full_or_tiny 1 0.02)" --dtype bfloat16 \
+    --width "$width" "$width" --batch "$batch"
 }
 
 # layers SUITE DTYPE SHAPE...: a step per shape, so that a failure loses only that one.

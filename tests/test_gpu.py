@@ -54,8 +54,10 @@ def assert_identical(found, expected):
 
 
 @each_case
-def test_bfloat16(gpu, case):
-    inputs = prepare(gpu, case, torch.bfloat16)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_dtype(gpu, case, dtype):
+    """Triton's interpreter cannot show bfloat16, nor what tensor cores round."""
+    inputs = prepare(gpu, case, dtype)
     with gpu.running():
         assert not case.mismatches(inputs)
 
