@@ -1,6 +1,7 @@
 """Every tile that the rule can pick compiles for real GPUs, and fits them."""
 
 import functools
+import itertools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -85,7 +86,8 @@ def test_kernels_fit_the_card(compiled, name, capability):
 
 
 def test_the_calls_reach_every_tile(compiled):
-    used = [kernel.tiles for call in EACH_TILE.values() for kernel in compiled(call, 90)]
+    requests = itertools.product(EACH_TILE.values(), SHARED_KIB)
+    used = [kernel.tiles for request in requests for kernel in compiled(*request)]
     named = [each for each in vars(tiles).values() if isinstance(each, tiles.LayerTiles)]
     for group in (*named, *tiles.LAYER_TILES.values()):
         for each in group:

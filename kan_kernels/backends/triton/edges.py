@@ -145,7 +145,7 @@ class _Layer:
             FORM=form,
             PRECISION=self.precision,
             **settings,
-            **launch_settings(tiles, form),
+            **launch_settings(tiles, form, self.x.device),
         )
 
 

@@ -42,18 +42,23 @@ LAYER_TILES = {
     ),
 }
 
+# Without the products of Hopper and Blackwell, both float32 operands must fit in registers.
+SMALL_FLOAT32 = LAYER_TILES[torch.float32]._replace(forward=Tiles(32, 8, 64, 4, 2))
 EDGE_SUM_TILES = {"ROWS": 128, "OUTPUTS": 32, "num_warps": 4, "num_stages": 1}
 RBF_DIFFERENCES = LayerTiles(Tiles(8, 16, 128, 1, 1), *[Tiles(64, 16, 64, 4, 1)] * 2)
 RBF_EXPANDED = LayerTiles(Tiles(64, 32, 64, 4, 2), Tiles(64, 64, 16, 4, 1), Tiles(32, 64, 32, 4, 1))
 
 
 def layer_tiles(operand: torch.dtype, out_features: int, device: torch.device) -> LayerTiles:
+    generation = card(device).generation
+    if operand is torch.float32 and generation not in (9, 10):
+        return SMALL_FLOAT32
     if operand is not torch.bfloat16:
         return LAYER_TILES[operand]
     if out_features <= 64:
         return NARROW
     # Other generations lack the shared memory for WIDE, or on Blackwell the tensor memory.
-    return WIDE if out_features > 128 and card(device).generation == 9 else MEDIUM
+    return WIDE if out_features > 128 and generation == 9 else MEDIUM
 
 
 def expands_distance(dtype: torch.dtype, in_features: int) -> bool:
@@ -64,10 +69,11 @@ def rbf_tiles(expands: bool) -> LayerTiles:
     return RBF_EXPANDED if expands else RBF_DIFFERENCES
 
 
-def launch_settings(tiles: Tiles, form: Form) -> dict[str, int | None]:
-    """Only the cheapest bases fit under a cap on registers."""
+def launch_settings(tiles: Tiles, form: Form, device: torch.device) -> dict[str, int | None]:
+    """Only the cheapest bases fit under a cap on registers, and only on Hopper."""
     cheap = form.single if form.gaussian else form.pruned and form.degree <= 3
-    return (tiles if cheap else tiles._replace(maxnreg=None))._asdict()
+    capped = cheap and card(device).generation == 9
+    return (tiles if capped else tiles._replace(maxnreg=None))._asdict()
 
 
 def split_batch(batch: int, rows: int, programs: int, device: torch.device) -> tuple[int, int]:
