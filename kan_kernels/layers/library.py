@@ -11,6 +11,8 @@ from torch import Tensor
 # Where a function is defined and smooth. "nonzero" and "branch" allow either side of a pole, or
 # any one branch of tan, but no range that crosses to another.
 Domain = Literal["real", "positive", "nonzero", "unit", "branch"]
+# Which of a and b in `c·f(a·x + b) + d` change the curve in a way that c and d cannot.
+Shape = Literal["neither", "shift", "scale", "periodic", "both"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +24,7 @@ class SymbolicFunction:
     write: Callable[[Any], Any]
     complexity: float = 1
     domain: Domain = "real"
+    shape: Shape = "both"
 
     def covers(self, low: Tensor, high: Tensor) -> Tensor:
         """Whether each range of arguments lies inside the domain."""
@@ -64,14 +67,15 @@ def _power(name: str, exponent: float, complexity: int) -> SymbolicFunction:
         return argument ** sympy.Rational(exponent)
 
     domain: Domain = "positive" if exponent % 1 else "nonzero" if exponent < 0 else "real"
-    return SymbolicFunction(name, lambda x: x**exponent, write, complexity, domain)
+    shape: Shape = "neither" if exponent == 1 else "shift"
+    return SymbolicFunction(name, lambda x: x**exponent, write, complexity, domain, shape)
 
 
 _exp = _in_sympy("exp")
 
 # The names and complexities are pykan's, plus the last four.
 _BUILT_IN = [
-    SymbolicFunction("0", lambda x: x * 0, lambda x: x * 0, 0),
+    SymbolicFunction("0", lambda x: x * 0, lambda x: x * 0, 0, shape="neither"),
     _power("x", 1, 1),
     _power("x^2", 2, 2),
     _power("x^3", 3, 3),
@@ -85,14 +89,14 @@ _BUILT_IN = [
     _power("sqrt", 0.5, 2),
     _power("x^1.5", 1.5, 4),
     _power("1/sqrt(x)", -0.5, 2),
-    SymbolicFunction("exp", torch.exp, _exp, 2),
-    SymbolicFunction("log", torch.log, _in_sympy("log"), 2, "positive"),
-    SymbolicFunction("abs", torch.abs, _in_sympy("Abs"), 3),
-    SymbolicFunction("sin", torch.sin, _in_sympy("sin"), 2),
-    SymbolicFunction("cos", torch.cos, _in_sympy("cos"), 2),
+    SymbolicFunction("exp", torch.exp, _exp, 2, shape="scale"),
+    SymbolicFunction("log", torch.log, _in_sympy("log"), 2, "positive", "shift"),
+    SymbolicFunction("abs", torch.abs, _in_sympy("Abs"), 3, shape="shift"),
+    SymbolicFunction("sin", torch.sin, _in_sympy("sin"), 2, shape="periodic"),
+    SymbolicFunction("cos", torch.cos, _in_sympy("cos"), 2, shape="periodic"),
     SymbolicFunction("tan", torch.tan, _in_sympy("tan"), 3, "branch"),
     SymbolicFunction("tanh", torch.tanh, _in_sympy("tanh"), 3),
-    SymbolicFunction("sgn", torch.sign, _in_sympy("sign"), 3),
+    SymbolicFunction("sgn", torch.sign, _in_sympy("sign"), 3, shape="shift"),
     SymbolicFunction("arcsin", torch.asin, _in_sympy("asin"), 4, "unit"),
     SymbolicFunction("arccos", torch.acos, _in_sympy("acos"), 4, "unit"),
     SymbolicFunction("arctan", torch.atan, _in_sympy("atan"), 4),

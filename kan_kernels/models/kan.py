@@ -13,6 +13,7 @@ from kan_kernels.layers.stack import KANStack
 from kan_kernels.workflow import building, fitting, grids, importance, pruning, storage
 from kan_kernels.workflow.data import points_for, seeded
 from kan_kernels.workflow.loop import History
+from kan_kernels.workflow.symbolic import edges, formulas
 
 # pykan's switches for its own caches and files. They mean nothing here, and are accepted.
 _IDLE_OPTIONS = {"auto_save", "ckpt_path", "save_act", "symbolic_enabled", "grid_eps"}
@@ -153,6 +154,13 @@ class KAN(KANStack):
     prune_input = pruning.prune_input
     remove_edge = pruning.remove_edge
     remove_node = pruning.remove_node
+
+    suggest_symbolic = edges.suggest_symbolic
+    fix_symbolic = edges.fix_symbolic
+    unfix_symbolic = edges.unfix_symbolic
+    unfix_symbolic_all = edges.unfix_symbolic_all
+    auto_symbolic = edges.auto_symbolic
+    symbolic_formula = formulas.symbolic_formula
 
     def copy(self) -> "KAN":
         return copy.deepcopy(self)

@@ -18,6 +18,7 @@ from kan_kernels.workflow.marquardt import Marquardt
 from kan_kernels.workflow.problem import Problem, weight_count, working_copy
 from kan_kernels.workflow.sparsity import Sparsity
 from kan_kernels.workflow.stack_descent import GridUpdates, StackDescent
+from kan_kernels.workflow.symbolic.edges import check_defined
 from kan_kernels.workflow.thinning import thin
 
 MAX_LM_WEIGHTS = 10_000  # its three matrices then take 2.4 GB
@@ -89,7 +90,7 @@ def fit(
     def all_steps() -> Iterator[Step]:
         if is_new:
             _meet_data(stack, loss, kept)
-        _check_defined(stack, kept.x)
+        check_defined(stack, kept.x)
         if plan.opt != "LM":
             yield from StackDescent(stack, loss, plan, generator, sparsity, updates).steps()
             return
@@ -160,20 +161,6 @@ def _meet_data(stack: KANStack, loss: Loss, kept: Split) -> None:
     if loss.kind == "custom" and not loss(stack(kept.x), kept.y) < before:
         last.offset.copy_(plain[0])
         last.gain.copy_(plain[1])
-
-
-def _check_defined(stack: KANStack, x: Tensor) -> None:
-    values = stack.activations(x)
-    for level, (block, inputs) in enumerate(zip(stack.blocks, values, strict=False)):
-        if values[level + 1].isfinite().all():
-            continue
-        for source, target, function in block.symbolic.edges:
-            if not block.edge_values(source, inputs[:, source])[:, target].isfinite().all():
-                raise ValueError(
-                    f"edge ({level}, {source}, {target}) is {function.name}, which is not defined "
-                    "on all of this data; unfix it, or fix it again with this data as x"
-                )
-        raise ValueError(f"layer {level} gives NaN or infinite values on this data")
 
 
 def _marquardt_steps(

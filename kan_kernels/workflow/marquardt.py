@@ -1,6 +1,9 @@
 """Levenberg-Marquardt for squared error and cross-entropy, on a float64 copy of the model."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -25,6 +28,19 @@ _TOLERANCE = 5e-3
 _MOST_DAMPING = 1e6
 # A network searches as well as fits, so each weight uses up more than one degree of freedom.
 _CAUTION = 2.0
+
+
+_BEFORE_STEP: ContextVar[Callable[[], None]] = ContextVar("before_step", default=lambda: None)
+
+
+@contextmanager
+def interruptible(check: Callable[[], None]) -> Iterator[None]:
+    """Call `check`, which may raise, before every step, those of the random starts too."""
+    token = _BEFORE_STEP.set(check)
+    try:
+        yield
+    finally:
+        _BEFORE_STEP.reset(token)
 
 
 class Marquardt:
@@ -60,7 +76,7 @@ class Marquardt:
         self.regrid()
         self.damping = damping or max(1e-16, min(self.loss, 1))
         for prior in self.priors.values():
-            prior.start(self.noise, 0.1 * self.loss)
+            prior.start(self.noise, most=max(0.1 * self.loss, 1e-3))
 
     @property
     def noise(self) -> float:
@@ -115,6 +131,7 @@ class Marquardt:
         self._list_unknowns()
 
     def step(self) -> None:
+        _BEFORE_STEP.get()()
         if self.problem.move_grids and self.gauge.has_drifted(self.pass_):
             self.regrid()
         pulls = self._sparsity_matrices() if self.problem.sparsity.lamb else {}

@@ -15,7 +15,7 @@ from kan_kernels.workflow.importance import Importance, importance
 
 NODE_THRESHOLD = 1e-2
 EDGE_THRESHOLD = 3e-2
-_ALLOWED_GROWTH = 1.25  # of the error, under thresholds that the user did not choose
+_ALLOWED_GROWTH = 1.1  # of the error, under thresholds that the user did not choose
 _ALLOWED_CHANGE = 1e-2  # of the outputs' spread, where there are no labels to measure an error by
 
 

@@ -17,6 +17,7 @@ from kan_kernels.workflow.jacobian import SplineWeights
 _STRENGTHS = (1e-22, 1e3)  # the limits, against a data term near 1 / G
 _POOLING = 1.0  # how many observations the layer's mean counts for, in an edge's own estimate
 _LARGEST_CHANGE = 30.0
+_FINE_GRID = 30
 
 
 class Smoothing:
@@ -26,8 +27,12 @@ class Smoothing:
         self.weights, self.strengths = weights, strengths
         splines = weights.block.splines
         degree, size = splines.spline_order, splines.grid_size
-        rows = torch.cat([_polynomials(greville_points(splines), degree), _jumps(weights)], 1)
-        parts = [0] + [1] * (degree - 1) + [2] * (size - 1)
+        # On a fine grid the jumps themselves vary smoothly, which carries a curve further
+        # into the stretches where rows are scarce.
+        extra = int(size >= _FINE_GRID)
+        polynomials = _polynomials(greville_points(splines), degree + extra)
+        rows = torch.cat([polynomials, _jumps(weights, differenced=bool(extra))], 1)
+        parts = [0] + [1] * (degree + extra - 1) + [2] * (size - extra - 1)
         if weights.base is not None:
             rows = F.pad(rows, (0, 1, 0, 1))
             rows[:, -1, -1] = 1
@@ -82,12 +87,15 @@ def _polynomials(places: Tensor, degree: int) -> Tensor:
     return rows / math.sqrt(rows.shape[2])
 
 
-def _jumps(weights: SplineWeights) -> Tensor:
-    """`(in, G - 1, G + k)`: unit rows that give the last derivative's jump at each knot."""
+def _jumps(weights: SplineWeights, differenced: bool) -> Tensor:
+    """Unit rows that give the last derivative's jump at each knot, or the jumps' changes."""
     splines = weights.block.splines
     knots, degree = splines.knots, splines.spline_order
     rows = torch.eye(weights.count).to(knots).expand(len(knots), -1, -1)
     for order in range(1, degree + 1):
         spans = knots[:, degree + 1 : -order] - knots[:, order : -degree - 1]
+        rows = rows.diff(dim=1) / spans.where(spans > 0, torch.inf)[..., None]
+    if differenced:
+        spans = knots[:, degree + 2 : -degree] - knots[:, degree : -degree - 2]
         rows = rows.diff(dim=1) / spans.where(spans > 0, torch.inf)[..., None]
     return F.normalize(rows.diff(dim=1), dim=2, eps=1e-300)

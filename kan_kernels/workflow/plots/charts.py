@@ -1,0 +1,89 @@
+"""One edge, the features' importance, and the training history."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kan_kernels.layers.base import positive_int
+from kan_kernels.layers.stack import KANStack
+from kan_kernels.workflow.data import points_for
+from kan_kernels.workflow.importance import importance
+from kan_kernels.workflow.plots import canvas
+
+
+def plot_edge(
+    stack: KANStack,
+    l: int,  # noqa: E741
+    i: int,
+    j: int,
+    x: Any = None,
+    in_vars: Sequence[Any] | None = None,
+) -> Any:
+    """Edge (l, i, j) over the range of its inputs, above their histogram."""
+    block = stack.block_with(l, i, j)
+    inputs = stack.activations(points_for(stack, x))[l][:, i]
+    places, values = canvas.curves(block, i, inputs, 400)
+    names = canvas.labels("in_vars", in_vars, stack.feature_names, "x", stack.in_features)
+    function = block.function_on(i, j)
+    figure = canvas.new_figure(5, 3.8, layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=[6, 1])
+    colour = canvas.SYMBOLIC_COLOUR if function else canvas.SPLINE_COLOUR
+    above.plot(places, values[:, j], color=colour, linewidth=2)
+    above.set_title(f"edge ({l}, {i}, {j})" + (f": {canvas.text(function.name)}" if function else ""))
+    above.set_ylabel("value")
+    above.grid(alpha=0.3)
+    below.hist(inputs[inputs.isfinite()].double().numpy(force=True), 40, color="0.7")
+    below.set(xlabel=f"node {i} of level {l}" if l else names[stack.input_id[i]], yticks=[])
+    below.set_ylabel("rows")
+    return figure
+
+
+def plot_importance(
+    stack: KANStack, x: Any = None, in_vars: Sequence[Any] | None = None, most: int = 25
+) -> Any:
+    """A bar for each of the `most` important features."""
+    scores = importance(stack, x).features.numpy(force=True)
+    names = canvas.labels("in_vars", in_vars, stack.feature_names, "x", stack.in_features)
+    order = np.argsort(-scores, kind="stable")[: positive_int("most", most)]
+    figure = canvas.new_figure(6, 1.1 + 0.28 * len(order), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(range(len(order)), scores[order], color=canvas.SPLINE_COLOUR)
+    axes.bar_label(bars, fmt="%.2g", padding=3, fontsize=8)
+    axes.set_yticks(range(len(order)), [names[index] for index in order])
+    axes.set_xlabel("importance, as a share of the outputs' spread")
+    axes.margins(x=0.12, y=0.02)
+    axes.invert_yaxis()
+    if len(order) < len(scores):
+        axes.set_title(f"the top {len(order)} of {len(scores)} features")
+    return figure
+
+
+def plot_history(*histories: Mapping[str, Sequence[float]]) -> Any:
+    """The histories that `fit` returned, end to end: the losses, then the penalty and metrics."""
+    names = list(dict.fromkeys(name for history in histories for name in history))
+    if not histories or any("train_loss" not in history for history in histories):
+        raise ValueError("plot_history takes one or more of the dictionaries that fit returns")
+    lengths = [len(history["train_loss"]) for history in histories]
+    series = {
+        name: np.concatenate(
+            [h.get(name, [np.nan] * n) for h, n in zip(histories, lengths, strict=True)]
+        )
+        for name in names
+    }
+    losses = [name for name in names if name in ("train_loss", "test_loss")]
+    others = [n for n in names if n not in losses and (n != "reg" or np.nan_to_num(series[n]).any())]
+    panels = [group for group in (losses, *([name] for name in others)) if group]
+    figure = canvas.new_figure(6, 1.4 + 1.8 * len(panels), layout="constrained")
+    for axes, group in zip(figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels, strict=True):
+        for name in group:
+            axes.plot(1 + np.arange(sum(lengths)), series[name], marker="." if sum(lengths) < 80 else None, label=name)
+        for end in np.cumsum(lengths)[:-1]:
+            axes.axvline(end + 0.5, color="0.8", linewidth=1, zorder=0)
+        if group is losses:
+            axes.set_yscale("linear" if any((series[name] <= 0).any() for name in group) else "log")
+            axes.legend()
+        axes.set_ylabel("loss" if group is losses else canvas.text(group[0]))
+    axes.set_xlabel("step")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    return figure

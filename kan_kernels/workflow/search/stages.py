@@ -1,0 +1,80 @@
+"""The order in which the sources of formulas get their turn: the cheap and the likely first."""
+
+import functools
+from collections.abc import Iterator
+
+from kan_kernels.workflow.search import networks as kans
+from kan_kernels.workflow.search import ratios
+from kan_kernels.workflow.search.curves import composed_curves, library_curves, reread, search_products
+from kan_kernels.workflow.search.moves import improve
+from kan_kernels.workflow.search.pool import Pool
+from kan_kernels.workflow.search.terms import algebraic_terms, shaped_terms, small_stocks
+from kan_kernels.workflow.symbolic.polish import Target
+
+# Noisy data may stop at a stage so named. Before the first, a longer look-alike could still win.
+MAY_STOP = "judging"
+_LAST_ROUNDS = 15
+
+
+def stages(pool: Pool, train: Target, networks: kans.Networks) -> Iterator[str]:
+    """Do one piece of work for each item; the item names the piece that comes next."""
+    x, rules = pool.target.x, pool.rules
+    shaped = functools.cache(lambda: shaped_terms(x, rules))
+    several = len(x) > 1
+
+    def improving(rounds: int) -> Iterator[str]:
+        for _ in range(rounds):
+            yield "improving"
+            improve(pool, shaped(), 1)
+        yield "shortening"
+        reread(pool)
+
+    def network(shape: kans.Shape) -> Iterator[str]:
+        yield f"KAN {[len(x), *shape.hidden]}"
+        trained = networks.grow(shape, rules.tick)
+        assert networks.best is not None
+        if trained and trained.error < min(3 * networks.best.error, 0.01 + 1.5 * pool.best.error):
+            close = trained.error < max(3e-3, 0.3 * pool.best.error)
+            kans.read_formula(pool, networks, trained, effort=2 if close else 0)
+
+    yield "powers and ratios"
+    ratios.power_law(pool)
+    if not several:
+        library_curves(pool)
+    yield "powers and ratios"
+    monomials = algebraic_terms(x, rules, with_functions=False)
+    for outer, divide in ((ratios.PLAIN, False), (ratios.PLAIN, True), (ratios.ROOT, True)):
+        ratios.search_ratios(pool, monomials, outer, divide, depth=7)
+        yield "powers and ratios"
+    for terms in small_stocks(x, rules):
+        for outer in (ratios.PLAIN, ratios.ROOT, ratios.EXPONENTIAL):
+            ratios.search_long_sums(pool, terms, outer)
+            yield "long sums"
+    if several:
+        for shape in (kans.ADDITIVE, kans.NESTED, kans.SEPARABLE):
+            yield from network(shape)
+        yield "products of powers"
+        search_products(pool, train, effort=0)
+    else:
+        composed_curves(pool)
+
+    yield "sums of functions"
+    mixed = algebraic_terms(x, rules, with_functions=True)
+    for outer in (ratios.PLAIN, ratios.ROOT, ratios.EXPONENTIAL, *ratios.RARER):
+        common = outer not in ratios.RARER
+        ratios.search_ratios(pool, mixed, outer, False, depth=9 if common else 3)
+        yield "sums of functions"
+        ratios.search_ratios(pool, mixed if common else monomials, outer, True, 4 if common else 3)
+        yield "sums of functions"
+    yield from improving(7)
+    yield MAY_STOP
+    if several:
+        search_products(pool, train, effort=3)
+        yield MAY_STOP
+        for shape in (kans.TWO_NESTED, kans.PRODUCT, kans.DEEP, kans.SUM_AND_PRODUCT):
+            yield from network(shape)
+            yield from improving(5)
+            yield MAY_STOP
+    for _ in range(_LAST_ROUNDS):
+        yield from improving(7)
+        yield MAY_STOP

@@ -1,0 +1,1 @@
+"""Symbolic edges, and the formulas that they add up to."""

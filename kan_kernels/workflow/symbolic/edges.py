@@ -1,0 +1,192 @@
+"""Choose a function for an edge, fix it, and free it again."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kan_kernels.layers.base import positive_int
+from kan_kernels.layers.block import KANBlock
+from kan_kernels.layers.library import LIBRARY, FunctionLike, SymbolicFunction, find_function
+from kan_kernels.layers.stack import KANStack
+from kan_kernels.workflow.data import bounded_rows, points_for
+from kan_kernels.workflow.symbolic.curves import Curve, Range, fit_curves
+
+
+class Suggestion(NamedTuple):
+    name: str
+    function: SymbolicFunction
+    r2: float
+    complexity: float
+
+
+def read_library(lib: Iterable[FunctionLike] | None) -> list[SymbolicFunction]:
+    if lib is None:
+        return list(LIBRARY.values())
+    functions = list(dict.fromkeys(map(find_function, [lib] if isinstance(lib, str) else lib)))
+    if not functions:
+        raise ValueError("lib must name at least one function")
+    return functions
+
+
+def suggest_symbolic(
+    stack: KANStack,
+    l: int,  # noqa: E741
+    i: int,
+    j: int,
+    a_range: Range = None,
+    b_range: Range = None,
+    lib: Iterable[FunctionLike] | None = None,
+    topk: int = 5,
+    verbose: bool = True,
+    weight_simple: float = 0.8,
+    x: Any = None,
+) -> Suggestion:
+    """The function of `lib` that best fits edge (l, i, j); `verbose` prints the `topk` best."""
+    points = points_for(stack, x)
+    curves = _ranked(stack, (l, i, j), points, read_library(lib), a_range, b_range, weight_simple)
+    if verbose:
+        print(f"{'function':<12}{'r2':>14}{'complexity':>12}")
+        for function, _, r2, _ in curves[: positive_int("topk", topk)]:
+            print(f"{function.name:<12}{r2:>14.9f}{function.complexity:>12g}")
+    best = curves[0].function
+    return Suggestion(best.name, best, curves[0].r2, best.complexity)
+
+
+def fix_symbolic(
+    stack: KANStack,
+    l: int,  # noqa: E741
+    i: int,
+    j: int,
+    fun_name: FunctionLike,
+    fit_params_bool: bool = True,
+    a_range: Range = None,
+    b_range: Range = None,
+    verbose: bool = True,
+    x: Any = None,
+) -> float | None:
+    """Replace edge (l, i, j) by `c·f(a·x + b) + d`, and return the fit's R².
+
+    With `fit_params_bool=False` the edge becomes `f(x)`. The four numbers stay trainable, as new
+    parameters: make any optimiser of your own afresh.
+    """
+    function, points = find_function(fun_name), points_for(stack, x)
+    if not fit_params_bool:
+        _fix(stack, (l, i, j), points, function, torch.tensor([1.0, 0.0, 1.0, 0.0]))
+        return None
+    curve = _ranked(stack, (l, i, j), points, [function], a_range, b_range, 0)[0]
+    _fix(stack, (l, i, j), points, function, curve.affine)
+    if verbose:
+        print(f"fixed ({l}, {i}, {j}) to {function.name}, r2 = {curve.r2:.7f}")
+    return curve.r2
+
+
+def unfix_symbolic(stack: KANStack, l: int, i: int, j: int) -> None:  # noqa: E741
+    """Give edge (l, i, j) its spline back, as it was when the edge was fixed."""
+    stack.block_with(l, i, j).set_edge(i, j, None)
+
+
+def unfix_symbolic_all(stack: KANStack) -> None:
+    for block in stack.blocks:
+        for source, target, _ in list(block.symbolic.edges):
+            block.set_edge(source, target, None)
+
+
+def auto_symbolic(
+    stack: KANStack,
+    a_range: Range = None,
+    b_range: Range = None,
+    lib: Iterable[FunctionLike] | None = None,
+    verbose: int = 1,
+    weight_simple: float = 0.8,
+    r2_threshold: float = 0.0,
+    x: Any = None,
+) -> None:
+    """Fix every spline edge to its best function, unless that has an R² below the threshold."""
+    functions, points = read_library(lib), points_for(stack, x)
+    for edge in spline_edges(stack):
+        curves = _ranked(stack, edge, points, functions, a_range, b_range, weight_simple)
+        outcome = f"left {edge} a spline: no function reaches r2 = {r2_threshold} and stays defined"
+        for curve in (curve for curve in curves if max(curve.r2, 0) >= r2_threshold):
+            try:
+                _fix(stack, edge, points, curve.function, curve.affine)
+            except UndefinedEdge:
+                continue
+            outcome = f"fixed {edge} to {curve.function.name}, r2 = {curve.r2:.7f}"
+            break
+        if verbose:
+            print(outcome)
+
+
+def spline_edges(stack: KANStack) -> list[tuple[int, int, int]]:
+    levels = enumerate(stack.blocks)
+    return [(level, i, j) for level, block in levels for i, j in block.mask.nonzero().tolist()]
+
+
+def edge_points(stack: KANStack, edge: tuple[int, int, int], x: Tensor) -> tuple[Tensor, Tensor]:
+    """An edge's inputs and outputs on the rows of x."""
+    level, source, target = edge
+    block, inputs = stack.block_with(*edge), stack.activations(x)[level][:, source].double()
+    inputs = inputs[bounded_rows(inputs[:, None])]
+    outputs = block.edge_values(source, inputs)[:, target]
+    if not outputs.isfinite().all():
+        raise UndefinedEdge(f"edge {edge} is NaN or infinite on some of this data")
+    return inputs, outputs
+
+
+class UndefinedEdge(ValueError):
+    """A symbolic edge's input leaves its function's domain."""
+
+
+@torch.no_grad()
+def check_defined(stack: KANStack, x: Tensor) -> None:
+    values = stack.activations(x)
+    for level, (block, inputs) in enumerate(zip(stack.blocks, values, strict=False)):
+        if values[level + 1].isfinite().all():
+            continue
+        for source, target, function in block.symbolic.edges:
+            column = inputs[:, source]
+            if not block.edge_values(source, column)[:, target].isfinite().all():
+                raise UndefinedEdge(
+                    f"edge ({level}, {source}, {target}) is {function.name}, which is not defined "
+                    f"on all its inputs: they run from {column.min():.4g} to {column.max():.4g}"
+                )
+        raise ValueError(f"layer {level} gives NaN or infinite values on this data")
+
+
+def _ranked(
+    stack: KANStack,
+    edge: tuple[int, int, int],
+    x: Tensor,
+    functions: list[SymbolicFunction],
+    a_range: Range,
+    b_range: Range,
+    weight_simple: float,
+) -> list[Curve]:
+    if not 0 <= weight_simple < 1:
+        raise ValueError(f"weight_simple must be at least 0 and below 1, got {weight_simple!r}")
+    curves = fit_curves(*edge_points(stack, edge, x), functions, None, a_range, b_range)
+    if not curves:
+        names = ", ".join(function.name for function in functions)
+        raise UndefinedEdge(f"none of {names} is defined on all the inputs of edge {edge}")
+    simplicity = weight_simple / (1 - weight_simple) / 4
+    # Rounded, so that of two equal fits, such as sin's and cos's, the library's first wins.
+    best = min(curve.score(simplicity) for curve in curves)
+    return sorted(curves, key=lambda curve: math.floor(20 * (curve.score(simplicity) - best)))
+
+
+def _fix(
+    stack: KANStack, edge: tuple[int, int, int], x: Tensor, function: SymbolicFunction, affine: Tensor
+) -> None:
+    """All or nothing: this edge, and every symbolic one after it, must stay defined."""
+    block: KANBlock = stack.block_with(*edge)
+    edges, old_affine, mask = block.symbolic.edges, block.symbolic.affine, block.mask.clone()
+    block.set_edge(int(edge[1]), int(edge[2]), (function, affine))
+    try:
+        check_defined(stack, x)
+    except BaseException:
+        block.symbolic.edges, block.symbolic.affine = edges, old_affine
+        block.mask.copy_(mask)
+        raise
