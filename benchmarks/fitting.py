@@ -75,8 +75,14 @@ def iris(library: Library, seed: int) -> dict[str, Any]:
         classifier(data["train_input"])  # pykan prunes by its last forward pass
         return int(count)
 
-    before, after = right(model), right(model.prune())
-    return {"right": before, "right_pruned": after, "met": min(before, after) >= 28}
+    before, pruned = right(model), model.prune()
+    after = right(pruned)
+    return {
+        "right": before,
+        "right_pruned": after,
+        "width": shape(pruned),
+        "met": min(before, after) >= 28,
+    }
 
 
 def five_peaks(library: Library, seed: int) -> dict[str, Any]:

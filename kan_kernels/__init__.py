@@ -11,10 +11,13 @@ from kan_kernels.layers.kan import FusedKANLayer
 from kan_kernels.layers.library import add_symbolic
 from kan_kernels.layers.rbf import FusedRBFLayer
 from kan_kernels.layers.replace import replace_linear
+from kan_kernels.models.discovery import discover
 from kan_kernels.models.fastkan import FastKAN
 from kan_kernels.models.kan import KAN
 from kan_kernels.models.rbf import MRBFN, RBFN
 from kan_kernels.workflow.data import create_dataset
+from kan_kernels.workflow.plots import plot_history
+from kan_kernels.workflow.symbolic.formulas import ex_round
 
 __version__ = "0.1.0"
 
@@ -29,8 +32,11 @@ __all__ = [
     "GroupKANLayer",
     "add_symbolic",
     "create_dataset",
+    "discover",
+    "ex_round",
     "functional",
     "interop",
+    "plot_history",
     "replace_linear",
     "use_backend",
 ]

@@ -10,7 +10,7 @@ from torch import Tensor
 from kan_kernels.functional.activations import Activation
 from kan_kernels.layers.base import Device, positive_int
 from kan_kernels.layers.stack import KANStack
-from kan_kernels.workflow import building, fitting, grids, importance, pruning, storage
+from kan_kernels.workflow import building, fitting, grids, importance, plots, pruning, storage
 from kan_kernels.workflow.data import points_for, seeded
 from kan_kernels.workflow.loop import History
 from kan_kernels.workflow.symbolic import edges, formulas
@@ -161,6 +161,10 @@ class KAN(KANStack):
     unfix_symbolic_all = edges.unfix_symbolic_all
     auto_symbolic = edges.auto_symbolic
     symbolic_formula = formulas.symbolic_formula
+
+    plot = plots.plot_network
+    plot_edge = plots.plot_edge
+    plot_importance = plots.plot_importance
 
     def copy(self) -> "KAN":
         return copy.deepcopy(self)

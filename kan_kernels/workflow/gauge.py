@@ -30,9 +30,16 @@ class Gauge:
                     held[list(block.factors[source])] = False
 
     def normalise(self, x: Tensor) -> None:
-        """Rescale the hidden sums to unit size; the model's function stays."""
+        """Centre the hidden edges, and bring their sums to unit size; the function stays."""
         for block, held, after in zip(self.blocks, self.held, self.blocks[1:], strict=False):
             sums = block.sums(x)
+            if block.splines.outside == "linear":  # then equal coefficients are a constant
+                plain = held & (torch.arange(len(held), device=held.device) < block.plain_count)
+                means = block.spline_statistics(x).mean * plain
+                block.splines.coefficients.sub_(means[:, None])
+                shifts = means.sum(0) * block.gain
+                after.input_shift[: block.plain_count] -= shifts[: block.plain_count]
+                sums = sums - shifts
             sizes = _centred(block, sums).square().mean(0).sqrt()
             sizes = sizes.where(held & (sizes > 1e-6), 1)
             for weight in (

@@ -28,6 +28,9 @@ def importance(stack: KANStack, x: Any = None) -> Importance:
     if not all(value.isfinite().all() for value in values):
         raise ValueError("the model gives NaN or infinite values on this data")
     nodes = [torch.ones_like(stack.blocks[-1].offset)]
+    if stack.sample is not None and stack.sample.classes:  # logits share one unit
+        spreads = values[-1].to(nodes[0]).std(0, correction=0)
+        nodes = [spreads / spreads.max().clamp(min=1e-30)]
     edges: list[Tensor] = []
     for block, inputs in zip(stack.blocks[::-1], values[-2::-1], strict=True):
         sums = block.sums(inputs).to(block.gain)

@@ -115,6 +115,16 @@ class SymbolicWeights:
             slope = c * torch.autograd.grad(values.sum(), arguments)[0].nan_to_num(0, 0, 0)
         return torch.stack([slope * x, slope, values, torch.ones_like(x)]).permute(2, 0, 1)
 
+    def sizes(self, run: Pass) -> Tensor:
+        """`(edges, 4)`: the squared relative move of the argument or sum for a unit change."""
+        x = run.inputs[self.level][:, self.edges.sources]
+        arguments = self.affine[:, 0] * x + self.affine[:, 1]
+        by_b = 1 / arguments.var(0, correction=0).clamp(min=1)
+        by_d = 1 / run.sums[self.level].detach().square().mean(0)[self.edges.targets]
+        by_c = by_d * self.edges.functions_at(arguments).square().mean(0)
+        sizes = torch.stack([by_b * x.var(0, correction=0), by_b, by_c, by_d], 1)
+        return sizes.nan_to_num(0, 0, 0)
+
     def fill(self, columns: Tensor, features: Tensor, gradient: Tensor) -> None:
         torch.mul(features[:, :, None], gradient[self.edges.targets, None], out=columns)
 

@@ -102,7 +102,10 @@ class Marquardt:
 
     @property
     def converged(self) -> bool:
-        level, values = 1 + _TOLERANCE * (3 if self.problem.classes else 1), self.values
+        level, values = (
+            1 + _TOLERANCE * (3 if self.problem.classes and not self.penalty else 1),
+            self.values,
+        )
         last = values[-_PATIENCE:]
         flat = len(last) == _PATIENCE and max(last) < level * min(last)
         # The value may rise while the prior tightens, but must not go round in circles.

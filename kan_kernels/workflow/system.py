@@ -28,6 +28,7 @@ class DampedSystem:
         self.metric = matrix.diagonal() + 1e-30
         for index, (group, span) in enumerate(zip(unknowns.groups, unknowns.spans, strict=True)):
             if not isinstance(group, SplineWeights):
+                self.metric[span] += 0.01 * group.sizes(run).flatten()  # or idle edges would leap
                 continue
             self.metric[span] = gauge.weight_sizes(group).repeat_interleave(group.shape[1])
             gauge.hold(group, run, matrix[span, span])

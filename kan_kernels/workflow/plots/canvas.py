@@ -22,12 +22,17 @@ def new_figure(width: float, height: float, **options: Any) -> Any:
     return pyplot.figure(figsize=(width, height), **options)
 
 
-def labels(argument: str, given: Sequence[Any] | None, names: Sequence[str] | None, letter: str, count: int) -> list[str]:
+def labels(
+    argument: str, given: Sequence[Any] | None, names: Sequence[str] | None, letter: str, count: int
+) -> list[str]:
     """Text for matplotlib. What the user passes may be TeX or SymPy; a column's name is not."""
     if given is None:
         if names is not None:
             return [name.replace("$", r"\$") for name in names]
-        return [f"${letter}_{{{index + 1}}}$" if count > 1 or letter == "x" else f"${letter}$" for index in range(count)]
+        return [
+            f"${letter}_{{{index + 1}}}$" if count > 1 or letter == "x" else f"${letter}$"
+            for index in range(count)
+        ]
     given = [given] if isinstance(given, str) else list(given)
     if len(given) != count:
         raise ValueError(f"{argument} must hold {count} names, got {len(given)}")
@@ -53,7 +58,7 @@ def text(label: Any) -> str:
 
 
 def curves(block: KANBlock, source: int, inputs: Tensor, points: int) -> tuple[Any, Any]:
-    """x over the inputs' range, and the `(points, sums)` values of the edges that leave `source`."""
+    """x over the inputs' range, and the `(points, sums)` values of the edges from `source`."""
     finite = inputs[inputs.isfinite()].double()
     x = torch.linspace(0, 1, points).to(finite) * (finite.max() - finite.min()) + finite.min()
     values = block.edge_values(source, x).numpy(force=True)

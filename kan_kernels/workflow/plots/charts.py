@@ -30,7 +30,9 @@ def plot_edge(
     above, below = figure.subplots(2, sharex=True, height_ratios=[6, 1])
     colour = canvas.SYMBOLIC_COLOUR if function else canvas.SPLINE_COLOUR
     above.plot(places, values[:, j], color=colour, linewidth=2)
-    above.set_title(f"edge ({l}, {i}, {j})" + (f": {canvas.text(function.name)}" if function else ""))
+    above.set_title(
+        f"edge ({l}, {i}, {j})" + (f": {canvas.text(function.name)}" if function else "")
+    )
     above.set_ylabel("value")
     above.grid(alpha=0.3)
     below.hist(inputs[inputs.isfinite()].double().numpy(force=True), 40, color="0.7")
@@ -51,7 +53,7 @@ def plot_importance(
     bars = axes.barh(range(len(order)), scores[order], color=canvas.SPLINE_COLOUR)
     axes.bar_label(bars, fmt="%.2g", padding=3, fontsize=8)
     axes.set_yticks(range(len(order)), [names[index] for index in order])
-    axes.set_xlabel("importance, as a share of the outputs' spread")
+    axes.set_xlabel("importance")
     axes.margins(x=0.12, y=0.02)
     axes.invert_yaxis()
     if len(order) < len(scores):
@@ -72,12 +74,21 @@ def plot_history(*histories: Mapping[str, Sequence[float]]) -> Any:
         for name in names
     }
     losses = [name for name in names if name in ("train_loss", "test_loss")]
-    others = [n for n in names if n not in losses and (n != "reg" or np.nan_to_num(series[n]).any())]
+    others = [
+        n for n in names if n not in losses and (n != "reg" or np.nan_to_num(series[n]).any())
+    ]
     panels = [group for group in (losses, *([name] for name in others)) if group]
     figure = canvas.new_figure(6, 1.4 + 1.8 * len(panels), layout="constrained")
-    for axes, group in zip(figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels, strict=True):
+    for axes, group in zip(
+        figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels, strict=True
+    ):
         for name in group:
-            axes.plot(1 + np.arange(sum(lengths)), series[name], marker="." if sum(lengths) < 80 else None, label=name)
+            axes.plot(
+                1 + np.arange(sum(lengths)),
+                series[name],
+                marker="." if sum(lengths) < 80 else None,
+                label=name,
+            )
         for end in np.cumsum(lengths)[:-1]:
             axes.axvline(end + 0.5, color="0.8", linewidth=1, zorder=0)
         if group is losses:

@@ -23,7 +23,7 @@ _BOX = np.array([0.72, 0.56])
 _PITCH = np.array([1.16, 0.84])
 _ONE_LINE = 10  # a layer with at most so many edges has them side by side
 _MOST_NODES = 12
-_FAINTEST = 0.12
+_FAINTEST = 0.18
 
 
 class _Layer(NamedTuple):
@@ -60,7 +60,7 @@ def plot_network(
     """Draw the network from the inputs up. Symbolic edges are red, and named.
 
     Args:
-        beta: an edge's opacity is `tanh(beta · importance)`.
+        beta: an edge's opacity is `tanh(beta · importance)`, with its layer's strongest as 1.
         in_vars: names for the inputs, as text, `$TeX$` or SymPy; likewise `out_vars`.
         scale: the size of the picture; `varscale` is that of the names.
         tick: whether to give each curve's range of x and of its values.
@@ -86,22 +86,31 @@ def plot_network(
         sheet.node(place, "")
         sheet.name(place - (0, 0.2), name, "top", 11 * varscale, len(names))
     for level, (block, layer) in enumerate(zip(stack.blocks, layers, strict=True)):
-        opacity = np.tanh(beta * scores.edges[level].numpy(force=True)).clip(_FAINTEST, 1)
+        strengths = scores.edges[level].numpy(force=True)
+        opacity = np.tanh(beta * strengths / (strengths.max() or 1)).clip(_FAINTEST, 1)
         drawing = _Drawing(sheet, block, layer, values[level], opacity, tick, sample)
-        row_names = names if level == 0 else [str(source) for source in layer.sources]
+        row_names = names if level == 0 else [f"node {source}" for source in layer.sources]
         places = drawing.draw(places, row_names)
     for node, place in places.items():
         sheet.name(place + (0, 0.2), outputs[node], "bottom", 11 * varscale, len(places))
 
-    shown, total = (sum(len(layer.edges) for layer in layers), sum(int(b.active.sum()) for b in stack.blocks))
+    shown, total = (
+        sum(len(layer.edges) for layer in layers),
+        sum(int(b.active.sum()) for b in stack.blocks),
+    )
     heading = [canvas.text(title)] * (title is not None)
     heading += [f"the strongest {shown} of {total} edges"] * (shown < total)
     return sheet.figure(next(iter(places.values()))[1], "\n".join(heading), 2 * scale)
 
 
-def _choose(blocks: list[KANBlock], edges: list[Tensor], nodes: list[Tensor], most: int) -> list[_Layer]:
+def _choose(
+    blocks: list[KANBlock], edges: list[Tensor], nodes: list[Tensor], most: int
+) -> list[_Layer]:
     """Up to `_MOST_NODES` nodes of each level, and the strongest edges between those."""
-    kept = [sorted(level.argsort(descending=True, stable=True)[:_MOST_NODES].tolist()) for level in nodes]
+    kept = [
+        sorted(level.argsort(descending=True, stable=True)[:_MOST_NODES].tolist())
+        for level in nodes
+    ]
     layers = []
     for block, scores, sources, targets in zip(blocks, edges, kept, kept[1:], strict=False):
         factors = block.factors
@@ -143,17 +152,19 @@ class _Drawing(NamedTuple):
                     self._edge(source, target, centre, x, curves[:, target])
         return self._nodes(sums)
 
-    def _table(self, sources: dict[int, Any], sums: dict[int, Any], names: list[str], floor: float) -> dict[tuple[int, int], Any]:
+    def _table(
+        self, sources: dict[int, Any], sums: dict[int, Any], names: list[str], floor: float
+    ) -> dict[tuple[int, int], Any]:
         sheet, count = self.sheet, len(sources)
         heights = {source: floor + (row + 0.55) * _PITCH[1] for row, source in enumerate(sources)}
         right = max(place[0] for place in sums.values())
         for row, (source, start) in enumerate(sources.items()):
             # Each source's wire runs round the left of the table to its row.
-            lane, turn = -0.1 - 0.07 * row, floor - 0.05 - 0.24 * row / count
+            lane, turn = -0.3 - 0.06 * row, floor - 0.05 - 0.24 * row / count
             corners = [(start[0], turn), (lane, turn), (lane, heights[source])]
             sheet.line([start, *corners, (right, heights[source])], (0.6, 0.6, 0.6, 0.8), 0.7)
             sheet.name((sheet.width + 0.02, heights[source]), names[row], "side", 9, 1)
-        sheet.margin = max(sheet.margin, 0.25 + 0.07 * count)
+        sheet.margin = max(sheet.margin, 0.4 + 0.06 * count)
         for target, end in sums.items():
             lowest = min((heights[i] for i, j in self.layer.edges if j == target), default=end[1])
             sheet.line([(end[0], lowest), end], (0.6, 0.6, 0.6, 0.8), 0.7)
@@ -162,6 +173,8 @@ class _Drawing(NamedTuple):
     def _nodes(self, sums: dict[int, Any]) -> dict[int, Any]:
         block, sheet, factors = self.block, self.sheet, self.block.factors
         rise = 0.5 * any(node >= block.plain_count for node in self.layer.nodes)
+        for index, place in sums.items():  # the j of an edge (l, i, j)
+            sheet.figures(place + (0.15, -0.04), str(index) * (block.sum_count > 1), 0, "0.3")
         places = {}
         for node in self.layer.nodes:
             own = [sums[index] for index in factors[node]]
@@ -191,9 +204,11 @@ class _Drawing(NamedTuple):
         sheet.boxes.append((centre + _BOX / 2 * [(-1, -1), (1, -1), (1, 1), (-1, 1)], colour))
         sheet.curves.append((placed(x, y), colour))
         if self.sample:
-            rows = self.inputs[:: math.ceil(len(self.inputs) / 30), source].double().numpy(force=True)
+            rows = (
+                self.inputs[:: math.ceil(len(self.inputs) / 30), source].double().numpy(force=True)
+            )
             sheet.dots += [(dot, colour) for dot in placed(rows, np.interp(rows, x, y))]
-        ink = (0.15, 0.15, 0.15, max(colour[3], 0.35))
+        ink = (0.15, 0.15, 0.15, max(colour[3], 0.5))
         if self.tick:
             (left, right), (bottom, top) = map(canvas.scale_labels, low, high)
             corner, (width, height) = centre - _BOX / 2, _BOX

@@ -18,7 +18,7 @@ _LONGEST_NAME = 28
 
 class Sheet:
     def __init__(self, width: float) -> None:
-        self.width, self.margin, self.right, self.below, self.above = width, 0.2, 0.2, 0.55, 0.55
+        self.width, self.margin, self.right, self.below, self.above = width, 0.35, 0.2, 0.55, 0.55
         self.lines: list[tuple[Any, Any, float]] = []
         self.boxes: list[tuple[Any, Any]] = []
         self.curves: list[tuple[Any, Any]] = []
@@ -83,9 +83,13 @@ class Sheet:
             return [[item[index] for item in items] for index in range(count)]
 
         lines, colours, widths = columns(self.lines, 3)
-        parts: list[Any] = [LineCollection(lines, colors=colours, linewidths=np.multiply(widths, zoom))]
+        parts: list[Any] = [
+            LineCollection(lines, colors=colours, linewidths=np.multiply(widths, zoom))
+        ]
         boxes, colours = columns(self.boxes, 2)
-        parts.append(PolyCollection(boxes, facecolors="w", edgecolors=colours, linewidths=0.7 * zoom))
+        parts.append(
+            PolyCollection(boxes, facecolors="w", edgecolors=colours, linewidths=0.7 * zoom)
+        )
         curves, colours = columns(self.curves, 2)
         parts.append(LineCollection(curves, colors=colours, linewidths=1.7 * zoom, label="curves"))
         paths, colours = columns(self.numbers, 2)
@@ -108,7 +112,9 @@ class Sheet:
         for place, text, size, options in self.texts:
             axes.text(*place, text, fontsize=size * zoom, zorder=6, **options)
         if heading:
-            axes.text(self.width / 2, ys[1] - 0.08, heading, fontsize=12 * zoom, ha="center", va="top")
+            axes.text(
+                self.width / 2, ys[1] - 0.08, heading, fontsize=12 * zoom, ha="center", va="top"
+            )
         return figure
 
 

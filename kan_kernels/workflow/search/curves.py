@@ -22,7 +22,12 @@ def library_curves(pool: Pool) -> None:
 def composed_curves(pool: Pool) -> None:
     """Library functions of a simple function, simple functions of those, and products with x."""
     x, y = variable(0), pool.target.y
-    inners = [power(x, 2), power(x, -1), power(x, 0.5), *(call(name, x) for name in ("sin", "cos", "exp", "log"))]
+    inners = [
+        power(x, 2),
+        power(x, -1),
+        power(x, 0.5),
+        *(call(name, x) for name in ("sin", "cos", "exp", "log")),
+    ]
     sign = float(np.sign(np.median(y)))
     ways: list[tuple[Tree, Array, Tree]] = [(inner, y, x) for inner in inners]
     with np.errstate(all="ignore"):
@@ -30,7 +35,9 @@ def composed_curves(pool: Pool) -> None:
         for outer in (ratios.ROOT, ratios.EXPONENTIAL):
             ways.insert(2, (x, outer.inverse(y), outer.build(x, sign)))
         for exponent in (-1, 1):
-            ways.insert(4, (x, y / pool.target.x[0] ** exponent, mul(x, power(variable(1), exponent))))
+            ways.insert(
+                4, (x, y / pool.target.x[0] ** exponent, mul(x, power(variable(1), exponent)))
+            )
     for inner, values, around in ways:
         if pool.best.error <= 0.1 * pool.goal + EXACT and pool.best.skeleton < 5:
             return
@@ -58,19 +65,21 @@ def reread(pool: Pool) -> None:
     A patched-up formula often has the right outline, and is accurate enough to be read like data.
     """
     entry = pool.best
-    if entry.error > 0.02 or len(pool.target.x) == 1 or entry.tree in pool.reread:
+    if len(pool.target.x) == 1 or entry.error > min(0.02, pool.reread_at / 20):
         return
-    pool.reread.add(entry.tree)
+    pool.reread_at = entry.error
 
     def shorter(tree: Tree) -> Tree:
         columns = trees.columns(tree)
         if len(columns) == 1 and trees.skeleton_size(tree) > 4:
             (column,), values = columns, trees.evaluate(tree, pool.target.x)
-            curve = read_curve(pool.target.x[column], values, pool.rules, 5 * entry.error, 2)
+            curve = read_curve(pool.target.x[column], values, pool.rules, 5 * entry.error, 1)
             if curve.skeleton < trees.skeleton_size(tree):
                 return trees.substitute(curve.tree, [variable(column)])
         if len(columns) < 2 or tree.kind not in ("add", "mul"):
-            return tree._replace(parts=tuple(map(shorter, tree.parts))) if len(columns) > 1 else tree
+            return (
+                tree._replace(parts=tuple(map(shorter, tree.parts))) if len(columns) > 1 else tree
+            )
         groups: dict[object, list[Tree]] = {}
         for part in tree.parts:
             own = trees.columns(part)
@@ -108,7 +117,9 @@ def search_products(pool: Pool, wide: Target, effort: int) -> None:
     for _ in range(4):
         moments = (steps * weights[..., None]).transpose(0, 2, 1) @ steps
         matrices = moments[:, :-1, :-1]
-        ridge = (1e-9 * np.trace(matrices, axis1=1, axis2=2) + 1e-30)[:, None, None] * np.eye(len(x))
+        ridge = (1e-9 * np.trace(matrices, axis1=1, axis2=2) + 1e-30)[:, None, None] * np.eye(
+            len(x)
+        )
         outers = np.linalg.solve(matrices + ridge, moments[:, :-1, -1:])
         misses = np.abs(steps[..., -1] - (steps[..., :-1] @ outers)[..., 0])
         typical = np.median(misses, axis=1)

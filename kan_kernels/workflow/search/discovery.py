@@ -4,12 +4,11 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from kan_kernels.layers.library import FunctionLike
@@ -19,12 +18,12 @@ from kan_kernels.workflow.search.judging import Judge, Verdict
 from kan_kernels.workflow.search.networks import ADDITIVE, Networks, unit_of
 from kan_kernels.workflow.search.pool import OutOfTime, Pool, Rules
 from kan_kernels.workflow.search.stages import MAY_STOP, stages
+from kan_kernels.workflow.starts import lay_grids
 from kan_kernels.workflow.symbolic.algebra import to_sympy
 from kan_kernels.workflow.symbolic.compiling import compile_tree
 from kan_kernels.workflow.symbolic.edges import read_library
 from kan_kernels.workflow.symbolic.formulas import make_symbols
 from kan_kernels.workflow.symbolic.polish import Target, polish
-from kan_kernels.workflow.starts import lay_grids
 
 MIN_ROWS = 20
 MAX_COLUMNS = 32
@@ -48,7 +47,7 @@ class Discovery(Generic[Stack]):
 
     formula: Any  # a SymPy expression, or None if no formula fits
     rmse: float  # the model's
-    model: Stack  # computes the formula; without one, the best spline network
+    model: Stack = field(repr=False)  # computes the formula; else the best spline network
     variables: list[Any]
     candidates: list[Candidate]  # the runners-up, the shortest first
     message: str
@@ -87,7 +86,9 @@ def discover(
     with tqdm(
         total=100, disable=not progress, bar_format="{desc} {bar} {elapsed}", leave=False
     ) as bar:
-        rules.on_tick = lambda: bar.update(int(100 * min(1, (time.monotonic() - start) / time_limit)) - bar.n)
+        rules.on_tick = lambda: bar.update(
+            int(100 * min(1, (time.monotonic() - start) / time_limit)) - bar.n
+        )
         finished = _search(pool, judge, networks, lambda text: bar.set_description_str(text, False))
         ranking = judge.ranking(pool)
         rules.deadline = start + time_limit
@@ -160,7 +161,9 @@ def _matches(verdict: Verdict, networks: Networks) -> bool:
     return verdict.error < _PRECISE or spline is None or verdict.error <= 1.15 * spline.error
 
 
-def _answer(ranking: list[Verdict], judge: Judge, networks: Networks, rules: Rules) -> Verdict | None:
+def _answer(
+    ranking: list[Verdict], judge: Judge, networks: Networks, rules: Rules
+) -> Verdict | None:
     """The best formula, if it leaves only noise, explains something, and rivals the splines."""
     best = ranking[0]
     if best.leaves_only_noise and best.error < _PRECISE:
@@ -169,5 +172,7 @@ def _answer(ranking: list[Verdict], judge: Judge, networks: Networks, rules: Rul
         networks.grow(ADDITIVE, lambda: None)
     with contextlib.suppress(OutOfTime):
         networks.finest(rules.tick)
-    explains = not best.tree.is_number and best.error < 0.95 * judge.held_out.spread / judge.train.spread
+    explains = (
+        not best.tree.is_number and best.error < 0.95 * judge.held_out.spread / judge.train.spread
+    )
     return best if best.leaves_only_noise and explains and _matches(best, networks) else None

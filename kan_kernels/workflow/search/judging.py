@@ -9,7 +9,7 @@ from kan_kernels.workflow.search.pool import EXACT, Pool
 from kan_kernels.workflow.symbolic import tree as trees
 from kan_kernels.workflow.symbolic.algebra import Rewriter, loosened
 from kan_kernels.workflow.symbolic.polish import Target, polish
-from kan_kernels.workflow.symbolic.snapping import plainest, significance
+from kan_kernels.workflow.symbolic.snapping import effective_noise, plainest, significance
 from kan_kernels.workflow.symbolic.tree import Tree
 
 _NEIGHBOUR_ROWS = 1500
@@ -27,10 +27,12 @@ class Judge:
     def __init__(self, train: Target, held_out: Target) -> None:
         self.train, self.held_out = train, held_out
         self.rewriter = Rewriter(np.hstack([train.x, held_out.x]), assume_positive=True)
-        self.rounding = (8 * np.finfo(float).eps) ** 2 * float(np.square(train.y).mean())
-        self.exact = max(EXACT, 10 * math.sqrt(self.rounding) / train.spread)
+        rounding = (8 * np.finfo(float).eps) ** 2 * float(np.square(train.y).mean())
+        self.exact = max(EXACT, 10 * math.sqrt(rounding) / train.spread)
         both = Target(np.hstack([held_out.x, train.x]), np.hstack([held_out.y, train.y]))
-        self.distinct = both.rows(np.sort(np.unique(both.x, axis=1, return_index=True)[1])[:_NEIGHBOUR_ROWS])
+        self.distinct = both.rows(
+            np.sort(np.unique(both.x, axis=1, return_index=True)[1])[:_NEIGHBOUR_ROWS]
+        )
         x = self.distinct.x
         x = (x - x.mean(1, keepdims=True)) / (x.std(1, keepdims=True) + 1e-300)
         distances = np.square(x).sum(0) - 2 * x.T @ x
@@ -50,11 +52,7 @@ class Judge:
     def verdict(self, tree: Tree) -> Verdict:
         """Refit on all the training rows, simplify, and measure on the others."""
         if tree not in self._verdicts:
-            fit = polish(tree, self.train, 30)
-            if fit.error < math.inf:
-                floor = max(self.rounding, 0.01 * (self.exact * self.train.spread) ** 2)
-                fit = plainest(fit, self.train, significance(self.train, floor), self.rewriter)
-            self._verdicts[tree] = self.measure(fit.tree)
+            self._verdicts[tree] = self.measure(self._plainest(tree, self.train, self.rewriter))
         return self._verdicts[tree]
 
     def measure(self, tree: Tree) -> Verdict:
@@ -87,6 +85,12 @@ class Judge:
         tree = trees.mul(trees.free(y_unit), trees.substitute(loosened(verdict.tree), columns))
         target = Target(self.train.x * np.array(x_units)[:, None], self.train.y * y_unit)
         rewriter = Rewriter(target.x, assume_positive=True)
-        floor = max(self.rounding, 0.01 * (self.exact * self.train.spread) ** 2) * y_unit**2
-        fit = polish(rewriter.tidy(tree), target, 5)
-        return plainest(fit, target, significance(target, floor), rewriter).tree
+        return self._plainest(rewriter.tidy(tree), target, rewriter)
+
+    def _plainest(self, tree: Tree, target: Target, rewriter: Rewriter) -> Tree:
+        fit = polish(tree, target, 30)
+        if fit.error == math.inf:
+            return tree
+        floor = (0.1 * self.exact * target.spread) ** 2
+        allowed = significance(target, floor, effective_noise(fit.tree, target))
+        return plainest(fit, target, allowed, rewriter).tree

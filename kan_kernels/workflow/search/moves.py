@@ -16,7 +16,8 @@ from kan_kernels.workflow.symbolic.algebra import loosened
 from kan_kernels.workflow.symbolic.polish import Linearisation, normalised
 from kan_kernels.workflow.symbolic.tree import Array, Path, Tree, add, call, exact, free, mul, power
 
-_SKELETON_LIMITS = (4, 7, 10, 14, 6, 9, 20)
+_SKELETON_LIMITS = (4, 7, 10, 14, 6, 9, 17)
+_MOST_CONSTANTS = 9  # a formula that needs more is an approximation
 _TRIALS = 6
 
 
@@ -53,7 +54,8 @@ def _next(pool: Pool) -> Entry | None:
                 if new_key != key and entry.error >= 0.7 * pool.expanded.get(new_key, math.inf):
                     continue
                 pool.expanded[new_key] = entry.error
-            return entry
+            if len(trees.constants(entry.tree)) <= _MOST_CONSTANTS:
+                return entry
     return None
 
 
@@ -123,11 +125,11 @@ def _variants(
 
 
 def _swaps(pool: Pool, tree: Tree, influences: dict[Path, Array], misses: Array) -> Iterator[Tree]:
-    """Put the library's best curve around the whole formula, or in place of one factor's function."""
+    """Put the library's best curve around the formula, or in place of one factor's function."""
     x, y = pool.target
     if tree.is_number:
         return
-    options, influences = [((), tree, tree)], dict(influences)
+    options: list[tuple[Path, Tree, Tree]] = [((), tree, tree)]
     for path, term in trees.walk(tree):
         if term.kind != "mul" or path not in influences:
             continue

@@ -1,6 +1,5 @@
 """Formulas read off small KANs: fit, prune, refine, and match each edge to a function."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -54,7 +53,14 @@ class Trained(NamedTuple):
 class Networks:
     """Trains networks of several shapes, and remembers the best on held-out rows."""
 
-    def __init__(self, make: Callable[..., KANStack], train: Split, held_out: Split, x_units: list[float], y_unit: float) -> None:
+    def __init__(
+        self,
+        make: Callable[..., KANStack],
+        train: Split,
+        held_out: Split,
+        x_units: list[float],
+        y_unit: float,
+    ) -> None:
         self.make, self.train, self.held_out = make, train, held_out
         self.x_units, self.y_unit = x_units, y_unit  # what the search divides the data by
         self.spread = float(train.y.std(correction=0)) or 1.0
@@ -68,7 +74,11 @@ class Networks:
         if shape is not ADDITIVE and not suits_marquardt(model, len(self.train.x)):
             return None
         trained = self._fit(model, tick, lamb=shape.lamb, restarts=shape.restarts, steps=40)
-        if self.best is not trained and self.best and trained.error > max(0.03, 3 * self.best.error):
+        if (
+            self.best is not trained
+            and self.best
+            and trained.error > max(0.03, 3 * self.best.error)
+        ):
             return trained
         if float(importance(model).features.max()) > 1e-3:
             model = prune(model, verbose=False)
@@ -80,7 +90,9 @@ class Networks:
         while True:
             before = self.best
             finer = refine(before.model, 2 * before.model.blocks[0].splines.grid_size)
-            if finer.blocks[0].splines.grid_size > 100 or not suits_marquardt(finer, len(self.train.x)):
+            if finer.blocks[0].splines.grid_size > 100 or not suits_marquardt(
+                finer, len(self.train.x)
+            ):
                 return before
             if self._fit(finer, tick, steps=10).error > 0.8 * before.error:
                 return self.best
@@ -95,14 +107,14 @@ class Networks:
         return trained
 
 
-def read_formula(pool: Pool, networks: Networks, trained: Trained, effort: int) -> None:
-    """Offer the network's formula, first from the library alone and then with `effort`."""
+def read_formula(pool: Pool, networks: Networks, trained: Trained, effort: int) -> float:
+    """Offer the network's formula, and return its error."""
     model = trained.model
     if model.sample is None or len(spline_edges(model)) > _MOST_EDGES:
-        return
+        return math.inf
     x, scores = model.sample.x, importance(model).edges
 
-    def read_spline(edge: tuple[int, int, int], source: Tree, level: int) -> Tree:
+    def read_spline(edge: tuple[int, int, int], source: Tree) -> Tree:
         inputs, outputs = (values.numpy() for values in edge_points(model, edge, x))
         if edge[0] > 0 and len(used := trees.columns(source)) == 1:
             # Two curves in a row can be bent against each other at will, so read them as one.
@@ -111,12 +123,9 @@ def read_formula(pool: Pool, networks: Networks, trained: Trained, effort: int) 
         score = max(float(scores[edge[0]][edge[1:]]), 1e-6)
         goal = min(0.05, max(2e-4, trained.error) / score)  # as close as the spline can be trusted
         unit = unit_of(torch.from_numpy(inputs))
-        curve = read_curve(inputs / unit, outputs, pool.rules, goal, level)
+        curve = read_curve(inputs / unit, outputs, pool.rules, goal, effort)
         return substitute(curve.tree, [mul(free(1 / unit), source)])
 
     columns = [mul(free(unit), variable(column)) for column, unit in enumerate(networks.x_units)]
-    for level in sorted({0, effort}):
-        tree = read_network(model, functools.partial(read_spline, level=level))[0]
-        error = pool.offer(mul(free(1 / networks.y_unit), substitute(tree, columns)), steps=40)
-        if error < max(0.01 * trained.error, pool.goal) or 0.01 < error < 1.1 * trained.error:
-            return
+    tree = read_network(model, read_spline)[0]
+    return pool.offer(mul(free(1 / networks.y_unit), substitute(tree, columns)), steps=40)

@@ -61,7 +61,7 @@ class Pool:
         self.rewriter = Rewriter(target.x, assume_positive=True)
         self.entries: dict[str, Entry] = {}
         self.expanded: dict[str, float] = {}
-        self.reread: set[Tree] = set()
+        self.reread_at = math.inf
         self.turns = 0
         self.offer(trees.free(target.y.mean()))
 
@@ -84,7 +84,7 @@ class Pool:
         if entry.error == math.inf:
             return math.inf
         # Simplifying is slow, so only a leap forward gets it at once.
-        if not self.entries or entry.error < max(self.goal, 0.02 * self.best.error, 1e-6):
+        if not self.entries or entry.error < max(self.goal, 0.02 * self.best.error):
             entry = self.simplify(entry)
         self.keep(entry)
         return entry.error
@@ -103,9 +103,16 @@ class Pool:
         return self._entry(fit)._replace(simplified=True)
 
     def _entry(self, fit: Fit) -> Entry:
-        return Entry(fit.tree, math.sqrt(fit.error) / self.target.spread, trees.size(fit.tree), trees.skeleton_size(fit.tree))
+        return Entry(
+            fit.tree,
+            math.sqrt(fit.error) / self.target.spread,
+            trees.size(fit.tree),
+            trees.skeleton_size(fit.tree),
+        )
 
-    def curves(self, argument: Tree, y: Array, count: int, weights: Array | None = None) -> list[Tree]:
+    def curves(
+        self, argument: Tree, y: Array, count: int, weights: Array | None = None
+    ) -> list[Tree]:
         """The library's best matches to y, as functions of the argument."""
         as_tensor = functools.partial(torch.tensor, dtype=torch.float64, device="cpu")
         x = trees.evaluate(argument, self.target.x)

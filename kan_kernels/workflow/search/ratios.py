@@ -71,12 +71,24 @@ def search_ratios(pool: Pool, terms: Terms, outer: Outer, divide: bool, depth: i
     signed = outer is ROOT and y.min() < 0 < y.max()
     with np.errstate(all="ignore"):
         t = outer.inverse(y)[:_ROWS]
-    if not (np.abs(t) < 1e50).all() or not np.ptp(t) or not pool.rules.allows(outer.build(free(0), 1)):
+    if (
+        not (np.abs(t) < 1e50).all()
+        or not np.ptp(t)
+        or not pool.rules.allows(outer.build(free(0), 1))
+    ):
         return
-    found = sorted(_beam(pool, terms, t, divide, depth, outer in (PLAIN, ROOT)), key=lambda option: option[0])
+    found = sorted(
+        _beam(pool, terms, t, divide, depth, outer in (PLAIN, ROOT)), key=lambda option: option[0]
+    )
     # A long ratio that is not exact is an approximation, which a short one leads to as well.
     short = [option for option in found if skeleton_size(option[1]) <= 16]
-    for _, ratio in dict.fromkeys([*(found[:1] if found and found[0][0] < -6.5 else ()), *short[:3]]):
+    for _, ratio in dict.fromkeys(
+        [
+            *(found[:1] if found and found[0][0] < -6.5 else ()),
+            *short[:2],
+            *sorted(short, key=lambda option: size(option[1]))[:2],
+        ]
+    ):
         if signed:
             for tree in _signed_roots(pool, ratio):
                 pool.offer(tree)
@@ -122,7 +134,9 @@ def _beam(
 ) -> Iterator[tuple[float, Tree]]:
     """The best ratio of each length, and its cost."""
     count, values = len(terms.trees), terms.values[:, : len(t)]
-    weights = 1 / np.hypot(t * relative, np.median(np.abs(t)) + 1e-3 * t.std())  # small t counts too
+    weights = 1 / np.hypot(
+        t * relative, np.median(np.abs(t)) + 1e-3 * t.std()
+    )  # small t counts too
     goal = t * weights
     columns = np.vstack([values * weights, values * goal] if divide else [values * weights])
     squares = np.square(columns).sum(1)
@@ -144,10 +158,15 @@ def _beam(
         # Numerator and denominator terms are ranked apart, as the latter always seem to fit well.
         width = _CHILDREN * (4 if length == 1 else 1)
         picks = [
-            start + np.argpartition(left[:, start : start + count], min(width, count - 1))[:, :width]
+            start
+            + np.argpartition(left[:, start : start + count], min(width, count - 1))[:, :width]
             for start in range(0, len(columns), count)
         ]
-        grown = {tuple(sorted({*old, int(new)})) for old, row in zip(beam, np.hstack(picks), strict=True) for new in row}
+        grown = {
+            tuple(sorted({*old, int(new)}))
+            for old, row in zip(beam, np.hstack(picks), strict=True)
+            for new in row
+        }
         chosen = np.array(sorted(each for each in grown if len(each) == length))
         if not len(chosen):
             return
@@ -163,13 +182,18 @@ def _beam(
         order = np.argsort(costs, kind="stable")[: _BEAM * (2 if length == 1 else 1)]
         beam = [tuple(each) for each in chosen[order].tolist()]
         ratio = _ratio(terms, chosen[order[0]], coefficients[order[0]])
-        yield float(np.log10(errors[order[0]] + 1e-10)) + (0.01 if errors[order[0]] < 1e-7 else 0.1) * size(ratio), ratio
+        yield (
+            float(np.log10(errors[order[0]] + 1e-10))
+            + (0.01 if errors[order[0]] < 1e-7 else 0.1) * size(ratio),
+            ratio,
+        )
         if errors[order[0]] < max(1e-7, pool.goal):
             return
 
 
 def _ratio(terms: Terms, chosen: Array, coefficients: Array) -> Tree:
-    above, below = [], [exact(1)]
+    above: list[Tree] = []
+    below = [exact(1)]
     for index, coefficient in zip(map(int, chosen), coefficients, strict=True):
         is_below, term = divmod(index, len(terms.trees))
         value = (-coefficient if is_below else coefficient) / terms.scales[term]

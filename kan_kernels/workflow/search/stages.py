@@ -5,7 +5,12 @@ from collections.abc import Iterator
 
 from kan_kernels.workflow.search import networks as kans
 from kan_kernels.workflow.search import ratios
-from kan_kernels.workflow.search.curves import composed_curves, library_curves, reread, search_products
+from kan_kernels.workflow.search.curves import (
+    composed_curves,
+    library_curves,
+    reread,
+    search_products,
+)
 from kan_kernels.workflow.search.moves import improve
 from kan_kernels.workflow.search.pool import Pool
 from kan_kernels.workflow.search.terms import algebraic_terms, shaped_terms, small_stocks
@@ -24,18 +29,27 @@ def stages(pool: Pool, train: Target, networks: kans.Networks) -> Iterator[str]:
 
     def improving(rounds: int) -> Iterator[str]:
         for _ in range(rounds):
+            yield "shortening"
+            reread(pool)
             yield "improving"
             improve(pool, shaped(), 1)
-        yield "shortening"
-        reread(pool)
 
-    def network(shape: kans.Shape) -> Iterator[str]:
-        yield f"KAN {[len(x), *shape.hidden]}"
-        trained = networks.grow(shape, rules.tick)
-        assert networks.best is not None
-        if trained and trained.error < min(3 * networks.best.error, 0.01 + 1.5 * pool.best.error):
-            close = trained.error < max(3e-3, 0.3 * pool.best.error)
-            kans.read_formula(pool, networks, trained, effort=2 if close else 0)
+    def reading(*shapes: kans.Shape) -> Iterator[str]:
+        """Match all the networks to the library first: anything more takes far longer."""
+        close = []
+        for shape in shapes:
+            yield f"KAN {[len(x), *shape.hidden]}"
+            trained = networks.grow(shape, rules.tick)
+            assert networks.best is not None
+            if trained and trained.error < max(
+                0.01, min(2 * networks.best.error, 1.5 * pool.best.error)
+            ):
+                error = kans.read_formula(pool, networks, trained, effort=0)
+                if trained.error < 0.01 or error > 1.2 * trained.error:
+                    close.append(trained)
+        for trained in sorted(close, key=lambda each: len(each.model.blocks)):
+            yield "reading edges"
+            kans.read_formula(pool, networks, trained, effort=2 if trained.error < 0.01 else 1)
 
     yield "powers and ratios"
     ratios.power_law(pool)
@@ -51,8 +65,7 @@ def stages(pool: Pool, train: Target, networks: kans.Networks) -> Iterator[str]:
             ratios.search_long_sums(pool, terms, outer)
             yield "long sums"
     if several:
-        for shape in (kans.ADDITIVE, kans.NESTED, kans.SEPARABLE):
-            yield from network(shape)
+        yield from reading(kans.ADDITIVE, kans.NESTED, kans.SEPARABLE)
         yield "products of powers"
         search_products(pool, train, effort=0)
     else:
@@ -72,7 +85,7 @@ def stages(pool: Pool, train: Target, networks: kans.Networks) -> Iterator[str]:
         search_products(pool, train, effort=3)
         yield MAY_STOP
         for shape in (kans.TWO_NESTED, kans.PRODUCT, kans.DEEP, kans.SUM_AND_PRODUCT):
-            yield from network(shape)
+            yield from reading(shape)
             yield from improving(5)
             yield MAY_STOP
     for _ in range(_LAST_ROUNDS):

@@ -80,7 +80,9 @@ def algebraic_terms(x: Array, rules: Rules, with_functions: bool) -> Terms:
     ]
     waves = (mul(term, angle) for term in plain for angle in filter(rules.allows, angles))
     parts = zip((products, pairs, waves), (3000, 300, 1800), strict=True)
-    return Terms([*plain, *(term for part, most in parts for term in itertools.islice(part, most))], x)
+    return Terms(
+        [*plain, *(term for part, most in parts for term in itertools.islice(part, most))], x
+    )
 
 
 def _pairings(first: Tree, second: Tree) -> list[Tree]:

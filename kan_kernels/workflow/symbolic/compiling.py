@@ -17,7 +17,8 @@ _POWERS = {1: "x", -1: "1/x", 0.5: "sqrt", -0.5: "1/sqrt(x)", 1.5: "x^1.5"}
 _POWERS |= {n: f"x^{n}" for n in range(2, 6)} | {-n: f"1/x^{n}" for n in range(2, 6)}
 
 # A sum is its constant and its edges: (the tree that the source node holds, function, a, b, c).
-_Sum = tuple[float, list[tuple[Tree, SymbolicFunction, float, float, float]]]
+_Edge = tuple[Tree, SymbolicFunction, float, float, float]
+_Sum = tuple[float, list[_Edge]]
 
 
 def compile_tree(tree: Tree, columns: int, make: Callable[..., Stack]) -> Stack:
@@ -52,7 +53,8 @@ def _sums_of(node: Tree) -> list[_Sum]:
 
 
 def _sum_of(tree: Tree) -> _Sum:
-    constant, edges = 0.0, {}
+    constant = 0.0
+    edges: dict[Tree, _Edge] = {}
     for term in trees.members(tree, "add"):
         c, factors = trees.split_coefficient(term)
         if not factors:
@@ -60,9 +62,8 @@ def _sum_of(tree: Tree) -> _Sum:
             continue
         function, argument = _outermost(mul(*factors))
         a, source, b = _affine_part(argument)
-        copies = sum(edge[0] == source for edge in edges.values())
         while source in edges:  # two nodes have only one edge between them, so copy the source
-            source = Tree("add", (source, trees.exact(0, copies)))
+            source = Tree("add", (source, trees.exact(0)))
         edges[source] = (source, function, a, b, c)
     return constant, list(edges.values())
 

@@ -79,6 +79,9 @@ def fit_curves(
     every = _Points(u, y, weights)
     curves = []
     for function, options in zip(found, ranges, strict=True):
+        if function.name == "sgn":  # it has no slope to follow, so scan near the best step
+            offsets = torch.linspace(-0.03, 0.03, 61, dtype=torch.float64)
+            options = options[0] + offsets[:, None] * torch.tensor([1, 0])
         values = function.apply(every.arguments(options))
         best = int(every.misfits(values).argmin())
         middle, half = options[best].tolist()
@@ -127,7 +130,13 @@ class _Points:
         return c, float((self.y - c * values) @ self.shares), float(self.misfits(values))
 
 
-def _refine(functions: list[SymbolicFunction], ranges: Tensor, points: _Points, allowed: Callable[[SymbolicFunction, Tensor], Tensor], limited: list[int]) -> Tensor:
+def _refine(
+    functions: list[SymbolicFunction],
+    ranges: Tensor,
+    points: _Points,
+    allowed: Callable[[SymbolicFunction, Tensor], Tensor],
+    limited: list[int],
+) -> Tensor:
     """`ranges` is `(functions, starts, 2)`; only those of the `limited` functions need checks."""
     moving = torch.tensor([_MOVES[function.shape] for function in functions])
     powers = torch.stack([torch.ones_like(points.u), points.u]) * moving[:, None, :, None]

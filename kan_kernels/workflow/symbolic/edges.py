@@ -167,7 +167,11 @@ def _ranked(
 ) -> list[Curve]:
     if not 0 <= weight_simple < 1:
         raise ValueError(f"weight_simple must be at least 0 and below 1, got {weight_simple!r}")
-    curves = fit_curves(*edge_points(stack, edge, x), functions, None, a_range, b_range)
+    inputs, outputs = edge_points(stack, edge, x)
+    sums = stack.blocks[edge[0]].sums(stack.activations(x)[edge[0]])[:, edge[2]].detach().double()
+    if outputs.std(correction=0) <= 1e-7 * (sums.std(correction=0) + outputs.abs().max()):
+        outputs = outputs.mean().expand_as(outputs)  # what the sparsity penalty or rounding left
+    curves = fit_curves(inputs, outputs, functions, None, a_range, b_range)
     if not curves:
         names = ", ".join(function.name for function in functions)
         raise UndefinedEdge(f"none of {names} is defined on all the inputs of edge {edge}")
@@ -178,7 +182,11 @@ def _ranked(
 
 
 def _fix(
-    stack: KANStack, edge: tuple[int, int, int], x: Tensor, function: SymbolicFunction, affine: Tensor
+    stack: KANStack,
+    edge: tuple[int, int, int],
+    x: Tensor,
+    function: SymbolicFunction,
+    affine: Tensor,
 ) -> None:
     """All or nothing: this edge, and every symbolic one after it, must stay defined."""
     block: KANBlock = stack.block_with(*edge)

@@ -12,7 +12,7 @@ from kan_kernels.workflow.data import bounded_rows, points_for
 from kan_kernels.workflow.problem import working_copy
 from kan_kernels.workflow.symbolic import tree as trees
 from kan_kernels.workflow.symbolic.edges import check_defined, spline_edges
-from kan_kernels.workflow.symbolic.polish import Fit, Target
+from kan_kernels.workflow.symbolic.polish import Target
 
 _MAX_TERMS = 20_000
 
@@ -59,7 +59,9 @@ def symbolic_formula(
     labels = None if sample is None or sample.classes else sample.y
     columns = np.ascontiguousarray((points.numpy(force=True) * stds + means).T)
     inputs = [
-        trees.variable(i) if normalizer is None else trees.line(1 / std, trees.variable(i), -mean / std)
+        trees.variable(i)
+        if normalizer is None
+        else trees.line(1 / std, trees.variable(i), -mean / std)
         for i, (mean, std) in enumerate(zip(means, stds, strict=True))
     ]
     rewriter, formulas, values = algebra.Rewriter(columns), [], []
@@ -70,13 +72,10 @@ def symbolic_formula(
         target = Target(columns, outputs[:, index].numpy(force=True) * scale + shift)
         tree = rewriter.tidy(tree)
         if snap:
-            rounding = (32 * torch.finfo(stack.dtype).eps) ** 2 * float(np.square(target.y).mean())
             known = None if labels is None else labels[:, index].numpy(force=True) * scale + shift
-            noise = 0.0 if known is None else float(target.errors(known))
-            allowed = snapping.significance(target, rounding, noise)
-            plain = snapping.plainest(Fit(tree, target.error(tree)), target, allowed, rewriter)
-            if known is None or Target(columns, known).error(plain.tree) <= 1.1 * noise + 4 * rounding:
-                tree = plain.tree
+            tree = snapping.snap_to_labels(
+                tree, target, known, torch.finfo(stack.dtype).eps, rewriter
+            )
         formulas.append(algebra.to_sympy(tree, symbols, final=True))
         values.append((trees.evaluate(tree, columns) - shift) / scale)
 
@@ -131,7 +130,9 @@ def _check_readable(stack: KANStack) -> None:
 def _read_normalizer(name: str, pair: Sequence[Any] | None, count: int) -> Any:
     if pair is None:
         return np.zeros(count), np.ones(count)
-    parts = [torch.as_tensor(part, dtype=torch.float64).flatten().numpy(force=True) for part in pair]
+    parts = [
+        torch.as_tensor(part, dtype=torch.float64).flatten().numpy(force=True) for part in pair
+    ]
     if len(parts) != 2 or any(len(part) != count for part in parts) or not parts[1].all():
         raise ValueError(f"{name} must be {count} means and {count} stds that are not 0")
     return parts

@@ -54,7 +54,9 @@ class Linearisation:
                 changes[~np.isfinite(changes)] = 0
                 ratios = np.sqrt(np.square(changes).mean(1)) / self.effect
             scaled = steps / np.clip(ratios, 1e-4, 1e6)
-            self.steps = np.clip(scaled, 1e-13 * np.abs(values), 1e-5 * np.abs(values) + 1e3 * self.effect + 1e-5)
+            self.steps = np.clip(
+                scaled, 1e-13 * np.abs(values), 1e-5 * np.abs(values) + 1e3 * self.effect + 1e-5
+            )
             if (np.abs(np.log10(self.steps / steps)) < 2.5).all():
                 break
         return outputs[0], changes / steps[:, None]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import sympy
+from sympy.simplify.fu import TR8
 
 from kan_kernels.workflow.symbolic import tree as trees
 from kan_kernels.workflow.symbolic.algebra import Rewriter
@@ -21,13 +22,26 @@ _ATTEMPTS = 5
 _COINCIDENCE = 0.15  # the most that a form's rank times its relative distance may be
 
 
-def significance(target: Target, floor: float, noise: float | None = None) -> Allowance:
-    """Allow what the noise, by default the fit's own error, cannot tell from no change."""
-    share = min(8 / len(target.y), 0.1)
-    return lambda error: max(error + share * (error if noise is None else noise), floor)
+def significance(target: Target, floor: float, noise: float) -> Allowance:
+    """Allow what noise of this variance cannot tell from no change."""
+    return lambda error: max(error + min(8 / len(target.y), 0.1) * noise, floor)
 
 
-def snap(fit: Fit, target: Target, allowed: Allowance, rewriter: Rewriter, only_shape: bool = False) -> Fit:
+def effective_noise(tree: Tree, target: Target) -> float:
+    """The residuals' variance at the rows that decide the constants, if it is larger there."""
+    error, linearisation = target.error(tree), Linearisation(tree, target)
+    if not 0 < len(linearisation.values) <= MAX_CONSTANTS or error == math.inf:
+        return error
+    outputs, jacobian = linearisation.at(linearisation.values)
+    _, strengths, axes = np.linalg.svd(normalised(jacobian)[0], full_matrices=False)
+    leverage = np.square(axes[strengths > 1e-6]).sum(0).clip(1e-12, 0.8)
+    left_out = np.square((target.y - outputs) / (1 - leverage))
+    return max(error, float(np.average(left_out, weights=leverage)))
+
+
+def snap(
+    fit: Fit, target: Target, allowed: Allowance, rewriter: Rewriter, only_shape: bool = False
+) -> Fit:
     """With `only_shape`, only drop terms and round exponents: the rest may still have to move."""
     fit = fit._replace(tree=rewriter.tidy(fit.tree))
     for shape_stage in (True,) if only_shape else (True, False):
@@ -83,7 +97,11 @@ def _near(
 ) -> Iterator[tuple[float, Tree]]:
     if abs(value) <= leeway:
         yield 0, exact(0)
-    if is_exponent and 0 < abs(round(2 * value)) <= 20 and abs(value - round(2 * value) / 2) <= leeway:
+    if (
+        is_exponent
+        and 0 < abs(round(2 * value)) <= 20
+        and abs(value - round(2 * value) / 2) <= leeway
+    ):
         yield 0.5, exact(round(2 * value) / 2)
     if redundant and value and not is_exponent:
         yield 0.9, exact(math.copysign(1, value))
@@ -139,21 +157,42 @@ def shortened(fit: Fit, target: Target, limit: float) -> Fit:
 def plainest(fit: Fit, target: Target, allowed: Allowance, rewriter: Rewriter) -> Fit:
     """Snap, try a few other ways to write the result, and keep the shortest."""
     best = snap(fit, target, allowed, rewriter)
-    if trees.size(best.tree) > 100:
+    if trees.size(best.tree) > 60:
         return best
     if rewriter.assumes_signs:
         tree = _without_abs(rewriter.through_sympy(best.tree, _roots_taken), rewriter.x)
         if trees.size(tree) < trees.size(best.tree) and target.error(tree) <= allowed(best.error):
             best = Fit(rewriter.through_sympy(tree), target.error(tree))
-    for change in (_expanded, _collected):
+    for change in (_expanded, _collected, _without_squared_waves):
         tree = rewriter.through_sympy(best.tree, change)
         if tree != best.tree and trees.size(tree) < 2 * trees.size(best.tree):
             other = snap(polish(tree, target, steps=3), target, allowed, rewriter)
-            if other.error <= allowed(best.error) and trees.size(other.tree) < trees.size(best.tree):
+            if other.error <= allowed(best.error) and trees.size(other.tree) < trees.size(
+                best.tree
+            ):
                 best = other
     best = shortened(best, target, (best.error + allowed(best.error)) / 2)
     tree = rewriter.through_sympy(best.tree, _collected)
     return min(best, Fit(tree, target.error(tree)), key=lambda option: trees.size(option.tree))
+
+
+def snap_to_labels(
+    tree: Tree, outputs: Target, labels: Array | None, precision: float, rewriter: Rewriter
+) -> Tree:
+    """The plainest form of a model's `outputs` that does about as well on the labels."""
+    fit, rounding = (
+        Fit(tree, outputs.error(tree)),
+        (32 * precision) ** 2 * np.square(outputs.y).mean(),
+    )
+    if labels is None:
+        return plainest(fit, outputs, significance(outputs, rounding, 0), rewriter).tree
+    known = Target(outputs.x, labels)
+    noise = effective_noise(tree, known)
+    for caution in (1, 0.1, 1e-3):
+        plain = plainest(fit, outputs, significance(outputs, rounding, caution * noise), rewriter)
+        if known.error(plain.tree) <= 1.06 * known.error(tree) + 4 * rounding:
+            return plain.tree
+    return tree
 
 
 def _roots_taken(expression: Any) -> Any:
@@ -179,7 +218,10 @@ def _roots_taken(expression: Any) -> Any:
 def _without_abs(tree: Tree, x: Array) -> Tree:
     """|u| is ±u where u keeps its sign."""
     tree = tree._replace(parts=tuple(_without_abs(part, x) for part in tree.parts))
-    if tree.label == "Abs" and len(signs := np.unique(np.sign(trees.evaluate(tree.parts[0], x)))) == 1:
+    if (
+        tree.label == "Abs"
+        and len(signs := np.unique(np.sign(trees.evaluate(tree.parts[0], x)))) == 1
+    ):
         return trees.mul(exact(signs[0]), tree.parts[0])
     return tree
 
@@ -193,8 +235,17 @@ def _expanded(expression: Any) -> Any:
     return sympy.expand(expression, power_exp=False, power_base=False, log=False)
 
 
+def _without_squared_waves(expression: Any) -> Any:
+    waves = (part.base.func in (sympy.sin, sympy.cos) for part in expression.atoms(sympy.Pow))
+    return TR8(expression) if any(waves) else expression
+
+
 def _collected(expression: Any) -> Any:
-    forms = [sympy.factor_terms(expression), sympy.logcombine(expression), sympy.powsimp(expression)]
+    forms = [
+        sympy.factor_terms(expression),
+        sympy.logcombine(expression),
+        sympy.powsimp(expression),
+    ]
     forms.append(sympy.factor_terms(sympy.together(expression, deep=True)))
     forms.append(sympy.expand_log(expression))
     if not expression.has(sympy.Float) and sympy.count_ops(expression) < 25:

@@ -144,7 +144,9 @@ def size(tree: Tree) -> float:
 
 def skeleton_size(tree: Tree) -> float:
     """The size without the constants."""
-    return {"variable": 1, "call": 1.5, "pow": 0.5}.get(tree.kind, 0) + sum(map(skeleton_size, tree.parts))
+    return {"variable": 1, "call": 1.5, "pow": 0.5}.get(tree.kind, 0) + sum(
+        map(skeleton_size, tree.parts)
+    )
 
 
 def outline(tree: Tree) -> str:
