@@ -11,7 +11,7 @@ x, x_test, y, y_test = train_test_split(
 )
 
 model = kk.KAN([4, 9, 3], seed=0)
-model.fit(x, y, lamb=1e-3)  # integer labels and several outputs mean cross-entropy
+model.fit(x, y, lamb=0.01)  # integer labels and several outputs mean cross-entropy
 pruned = model.prune()
 pruned.plot(out_vars=iris.target_names).savefig("network.png")
 pruned.plot_importance().savefig("features.png")

@@ -76,7 +76,7 @@ class Marquardt:
         self.regrid()
         self.damping = damping or max(1e-16, min(self.loss, 1))
         for prior in self.priors.values():
-            prior.start(self.noise, most=max(0.1 * self.loss, 1e-3))
+            prior.start(self.noise, most=max(0.1 * min(self.loss, 1), 1e-3))
 
     @property
     def noise(self) -> float:
@@ -84,7 +84,8 @@ class Marquardt:
         labels = self.problem.data.y
         if self.problem.classes:
             return _CAUTION * 0.5 / len(labels)
-        return self.loss / (labels.numel() * self._spare_share)
+        # An error above the labels' own spread is a misfit, and no sign of noise.
+        return min(self.loss, 1) / (labels.numel() * self._spare_share)
 
     @property
     def _spare_share(self) -> float:
@@ -103,7 +104,7 @@ class Marquardt:
     @property
     def converged(self) -> bool:
         level, values = (
-            1 + _TOLERANCE * (3 if self.problem.classes and not self.penalty else 1),
+            1 + _TOLERANCE * (3 if self.problem.classes else 1),
             self.values,
         )
         last = values[-_PATIENCE:]

@@ -59,9 +59,8 @@ def test_pruned_refined_and_symbolic_models_match():
     model.fix_symbolic(1, 1, 0, "gaussian", fit_params_bool=False, random=True)
     model.set_mode(1, 1, 0, "sn", 0.5)
     ours = assert_same(model, 3)
-    x = torch.rand(60, 3)
-    history = ours.fit(x, x.prod(1), steps=15, **QUIET)
-    assert history["train_loss"][-1] < 0.05
+    data = kk.create_dataset(exp_sin, 3, train_num=300, seed=0)
+    assert ours.fit(data, steps=25, **QUIET)["train_loss"][-1] < 0.1
     model.symbolic_enabled = False
     assert_same(model, 3)
 

@@ -33,6 +33,16 @@ def improve(pool: Pool, terms: Terms, rounds: int) -> None:
                 return
 
 
+def challenge_best(pool: Pool, terms: Terms) -> None:
+    """Under noise, a look-alike function can fit as well as the right, simpler one."""
+    best = pool.best
+    if trees.outline(best.tree) not in pool.expanded:
+        pool.expanded[trees.outline(best.tree)] = best.error
+        for tree in _changes(pool, terms, best):
+            pool.rules.tick()
+            pool.offer(tree, steps=10)
+
+
 def _next(pool: Pool) -> Entry | None:
     """Short formulas take turns with long ones, which could otherwise crowd them out."""
     for _ in _SKELETON_LIMITS:

@@ -83,8 +83,10 @@ class Pool:
         entry = self._entry(polish(tree, self.target, steps, least_gain=0.02))
         if entry.error == math.inf:
             return math.inf
-        # Simplifying is slow, so only a leap forward gets it at once.
-        if not self.entries or entry.error < max(self.goal, 0.02 * self.best.error):
+        # Simplifying is slow, so only a leap forward or a rival as short gets it at once.
+        best = self.best if self.entries else entry
+        is_rival = entry.error < 1.02 * best.error and entry.skeleton <= best.skeleton < 12
+        if is_rival or entry.error < max(self.goal, 0.02 * best.error):
             entry = self.simplify(entry)
         self.keep(entry)
         return entry.error

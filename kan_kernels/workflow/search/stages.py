@@ -11,7 +11,7 @@ from kan_kernels.workflow.search.curves import (
     reread,
     search_products,
 )
-from kan_kernels.workflow.search.moves import improve
+from kan_kernels.workflow.search.moves import challenge_best, improve
 from kan_kernels.workflow.search.pool import Pool
 from kan_kernels.workflow.search.terms import algebraic_terms, shaped_terms, small_stocks
 from kan_kernels.workflow.symbolic.polish import Target
@@ -33,6 +33,7 @@ def stages(pool: Pool, train: Target, networks: kans.Networks) -> Iterator[str]:
             reread(pool)
             yield "improving"
             improve(pool, shaped(), 1)
+        challenge_best(pool, shaped())
 
     def reading(*shapes: kans.Shape) -> Iterator[str]:
         """Match all the networks to the library first: anything more takes far longer."""

@@ -168,8 +168,10 @@ def _ranked(
     if not 0 <= weight_simple < 1:
         raise ValueError(f"weight_simple must be at least 0 and below 1, got {weight_simple!r}")
     inputs, outputs = edge_points(stack, edge, x)
-    sums = stack.blocks[edge[0]].sums(stack.activations(x)[edge[0]])[:, edge[2]].detach().double()
-    if outputs.std(correction=0) <= 1e-7 * (sums.std(correction=0) + outputs.abs().max()):
+    block = stack.blocks[edge[0]]
+    sums = block.sums(stack.activations(x)[edge[0]])[:, edge[2]].detach().double()
+    size = sums.std(correction=0) + outputs.abs().max() + 1e-6 * block.gain[edge[2]].abs()
+    if outputs.std(correction=0) <= 1e-7 * size:
         outputs = outputs.mean().expand_as(outputs)  # what the sparsity penalty or rounding left
     curves = fit_curves(inputs, outputs, functions, None, a_range, b_range)
     if not curves:

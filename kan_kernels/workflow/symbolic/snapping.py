@@ -19,7 +19,9 @@ Allowance = Callable[[float], float]
 
 MAX_CONSTANTS = 60  # past this, a formula is not for reading, and snapping costs their cube
 _ATTEMPTS = 5
-_COINCIDENCE = 0.15  # the most that a form's rank times its relative distance may be
+# The most that a form's rank times a constant's relative leeway may be. Past that, some form
+# would match by chance.
+_COINCIDENCE = 0.6
 
 
 def significance(target: Target, floor: float, noise: float) -> Allowance:
@@ -110,7 +112,7 @@ def _near(
     numbers, forms = _nice_numbers()
     distances = np.abs(numbers - abs(value))
     ranks = np.arange(1, len(numbers) + 1)
-    plausible = (distances <= leeway) & (distances * ranks <= _COINCIDENCE * abs(value))
+    plausible = (distances <= leeway) & (leeway * ranks <= _COINCIDENCE * abs(value))
     for index in np.flatnonzero(plausible)[:1]:
         sign = 1 if value > 0 else -1
         yield index + 1, exact(sign * numbers[index], sign * forms[index]())
