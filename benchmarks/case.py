@@ -65,7 +65,10 @@ class Case:
         default_factory=lambda: {"forward": inference, "training": training}
     )
 
-    def run(self, setting: Setting) -> Iterator[dict[str, Any]]:
+    def run(
+        self, setting: Setting, probes: dict[str, Job] | None = None, rounds: int = 7
+    ) -> Iterator[dict[str, Any]]:
+        """One row per mode. `probes` are other jobs to time in the same turns."""
         contenders = {OURS: self.ours} | self.peers | self.yardsticks
         for mode, make_job in self.modes.items():
             with torch.set_grad_enabled(make_job is not inference):
@@ -76,7 +79,7 @@ class Case:
                 }
                 if setting.graphs:
                     jobs = {name: as_cuda_graph(job) for name, job in jobs.items()}
-                ms = median_ms(jobs, setting.device)
+                ms = median_ms(jobs | (probes or {}), setting.device, rounds)
             best = min(self.peers, key=ms.__getitem__, default=None)
             yield {
                 "case": self.label,

@@ -35,6 +35,20 @@ class DenseKANLayer(nn.Module):
         return torch.addmm(base, basis.flatten(1), weights.flatten(0, 1))
 
 
+class PlainGroupKANLayer(nn.Module):
+    def __init__(self, layer: kk.GroupKANLayer) -> None:
+        super().__init__()
+        self.layer = layer
+        parts = torch.arange(layer.in_features).tensor_split(layer.groups)
+        self.group = torch.cat([torch.full_like(part, index) for index, part in enumerate(parts)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer, group = self.layer, self.group
+        basis = dense_basis(x.to(layer.knots.dtype), layer.knots[group], layer.spline_order)
+        splines = (basis.to(x.dtype) * layer.coefficients[group]).sum(-1)
+        return layer.linear(splines + F.silu(x) * layer.base_weight[group])
+
+
 @torch.no_grad()
 def inkan_layer(layer: kk.FusedKANLayer, **options: object) -> nn.Module:
     """It has no bias, and only even, cubic splines."""

@@ -65,6 +65,15 @@ def test_second_derivatives(backend):
     check(backend, make_inputs(12, 2, 3, dtype=torch.float64, device=backend.device), order=2)
 
 
+def test_forward_mode():
+    x, *weights = make_inputs(12, 2, 3, dtype=torch.float64)[:5]
+    hessian = torch.func.hessian(lambda x: stacked(x, *weights).square().sum())
+    with kk.use_backend("reference"):
+        expected = hessian(x)
+    torch.testing.assert_close(hessian(x), expected)
+    assert torch.autograd.gradcheck(lambda x: stacked(x, *weights), x, check_forward_ad=True)
+
+
 def test_the_spread_survives_a_large_mean(backend):
     backend.require("edge_sums", torch.float32)
     x, knots, coefficients, *_ = make_inputs(300, 2, 3, device=backend.device)

@@ -153,12 +153,17 @@ def test_bad_data_and_options_change_nothing():
         kk.FusedRBFLayer(2, 2, kernel="cubic")
 
 
-def test_a_group_layer_is_a_kan_layer_with_shared_curves():
+@pytest.mark.parametrize("rows", [30, 6000])
+def test_a_group_layer_is_a_kan_layer_with_shared_curves(rows):
     layer = lively(kk.GroupKANLayer(7, 4, groups=3, dtype=torch.float64))
     group, weight = torch.tensor([0, 0, 0, 1, 1, 2, 2]), layer.linear.weight.T
-    x = torch.randn(30, 7).double()
+    x = torch.randn(rows, 7).double()
     expected = kk.functional.kan_linear(
         x, layer.knots[group], layer.coefficients[group, :, None].expand(-1, -1, 4), weight,
         layer.base_weight[group, None] * weight, layer.bias,
     )  # fmt: skip
-    torch.testing.assert_close(layer(x), expected)
+    y, leaves = layer(x), list(layer.parameters())
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(v.square().sum(), leaves) for v in (y, expected))
+    )

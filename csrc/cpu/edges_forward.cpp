@@ -155,8 +155,9 @@ void forward_narrow(const Layer<T>& layer, const T* bias, T* y, Range all_sample
 }
 
 // Too few samples to repay packing: read only the rows that they touch, where they lie.
-template <class T>
-void forward_few(const Layer<T>& layer, const T* bias, T* y, Range all_samples, Range outputs) {
+template <class T, class Stored>
+void forward_few(const Layer<T>& layer, const Stored* coefficients, const T* bias, T* y,
+                 Range all_samples, Range outputs) {
   constexpr int L = kLanes<T>, kGroup = 16, kSamples = 64;
   const int64_t out = layer.out, tile = round_up(min(all_samples.size(), kSamples), L);
   const TileReader<T> reader(layer, tile, {0, layer.in}, true, false);
@@ -172,14 +173,14 @@ void forward_few(const Layer<T>& layer, const T* bias, T* y, Range all_samples, 
       const T* base_weight = layer.base_weight ? layer.base_weight + i * out : nullptr;
       for (int64_t b = 0; b < samples.size(); ++b) {
         const T* record = &records[b / L * record_size + b % L];
-        const T* rows = layer.coefficients + (i * layer.count + window_start(record)) * out;
+        const Stored* rows = coefficients + (i * layer.count + window_start(record)) * out;
         T *sum = &sums[b * width], *row = y + (samples.begin + b) * out;
         const auto add_edges = [&](const int window, int64_t o,
                                    int64_t lanes) __attribute__((always_inline)) {
           Vec<T> phi{};
           KAN_UNROLL_4
           for (int j = 0; j < window; ++j) {
-            phi += record[(1 + j) * L] * load(rows + j * out + o, lanes);
+            phi += record[(1 + j) * L] * load_stored(rows + j * out + o, lanes);
           }
           if (scale) phi *= load(scale + o, lanes);
           if (base_weight) phi += record[(1 + window) * L] * load(base_weight + o, lanes);
@@ -214,7 +215,9 @@ void forward(const Layer<T>& layer, const T* bias, T* y) {
     const Range samples = Range{0, layer.batch}.part(task / output_parts, sample_parts, L);
     const Range outputs = Range{0, layer.out}.part(task % output_parts, output_parts, kChunk);
     if (narrow) return forward_narrow(layer, bias, y, samples);
-    (few ? forward_few<T> : forward_wide<T>)(layer, bias, y, samples, outputs);
+    if (!few) return forward_wide(layer, bias, y, samples, outputs);
+    layer.with_coefficients(
+        [&](const auto* stored) { forward_few(layer, stored, bias, y, samples, outputs); });
   });
 }
 

@@ -30,17 +30,20 @@ void unpack(const Layer<T>& layer, const Gradients<T>& into, int64_t i, Range ou
       times[v] = layer.scale ? load(layer.scale + edge + v * L, lanes(v)) : broadcast(T(1));
     }
     const int64_t corner = i * layer.count * stride + outputs.begin;
-    const T *from = packed, *weights = layer.coefficients + corner;
+    const T* from = packed;
     T* to = into.coefficients + corner;
-    for (int64_t c = layer.count; c > 0;
-         --c, from += Vectors * L, weights += stride, to += stride) {
-      KAN_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        const Vec<T> by_product = load(from + v * L);
-        by_scale[v] += by_product * load(weights + v * L, lanes(v));
-        deposit(to + v * L, by_product * times[v], lanes(v), add);
+    layer.with_coefficients([&](const auto* weights) __attribute__((always_inline)) {
+      weights += corner;
+      for (int64_t c = layer.count; c > 0;
+           --c, from += Vectors * L, weights += stride, to += stride) {
+        KAN_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          const Vec<T> by_product = load(from + v * L);
+          by_scale[v] += by_product * load_stored(weights + v * L, lanes(v));
+          deposit(to + v * L, by_product * times[v], lanes(v), add);
+        }
       }
-    }
+    });
     KAN_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       if (into.scale) deposit(into.scale + edge + v * L, by_scale[v], lanes(v), add);

@@ -3,15 +3,16 @@
 
 #include "columns.h"
 #include "records.h"
+#include "stored.h"
 
 namespace kan {
 
 // The leading fields of every edge kernel's arguments. All tensors are contiguous.
 struct LayerArguments {
-  int64_t threads, scalar_bytes;
+  int64_t threads, scalar_bytes, storage;  // the last is that of the coefficients
   int64_t batch, in, out, knot_count;
   EdgeOptions options;
-  const void *x, *factor, *knots, *coefficients, *scale, *base_weight;
+  const void *coefficients, *x, *factor, *knots, *scale, *base_weight;
 };
 
 // Outputs are handled in chunks of up to this many vectors.
@@ -23,7 +24,9 @@ struct Layer : BasisShape<T> {
 
   int64_t threads, batch, in, out;
   int64_t rows;  // of one input's weights: the coefficients, then the base weight
-  const T *x, *factor, *knots, *coefficients, *scale, *base_weight;
+  const T *x, *factor, *knots, *scale, *base_weight;
+  int64_t storage;
+  const void* coefficients;
 
   explicit Layer(const LayerArguments& a)
       : BasisShape<T>(a.options, a.knot_count, a.base_weight != nullptr),
@@ -35,9 +38,15 @@ struct Layer : BasisShape<T> {
         x(static_cast<const T*>(a.x)),
         factor(static_cast<const T*>(a.factor)),
         knots(static_cast<const T*>(a.knots)),
-        coefficients(static_cast<const T*>(a.coefficients)),
         scale(static_cast<const T*>(a.scale)),
-        base_weight(static_cast<const T*>(a.base_weight)) {}
+        base_weight(static_cast<const T*>(a.base_weight)),
+        storage(a.storage),
+        coefficients(a.coefficients) {}
+
+  template <class Body>
+  KAN_INLINE void with_coefficients(Body body) const {
+    with_storage<T>(storage, coefficients, body);
+  }
 
   // A rough cost of one forward pass, which decides how many threads are worth waking.
   double cycles() const {
@@ -56,13 +65,15 @@ struct Layer : BasisShape<T> {
       for (int v = 0; v < Vectors; ++v) {
         times[v] = scale ? load(scale + edge + v * L, lanes(v)) : broadcast(T(1));
       }
-      const T* from = coefficients + i * this->count * stride + outputs.begin;
       T* to = packed;
-      for (int64_t c = this->count; c > 0; --c, from += stride, to += Vectors * L) {
-        KAN_UNROLL
-        for (int v = 0; v < Vectors; ++v)
-          store(to + v * L, load(from + v * L, lanes(v)) * times[v]);
-      }
+      with_coefficients([&](const auto* from) __attribute__((always_inline)) {
+        from += i * this->count * stride + outputs.begin;
+        for (int64_t c = this->count; c > 0; --c, from += stride, to += Vectors * L) {
+          KAN_UNROLL
+          for (int v = 0; v < Vectors; ++v)
+            store(to + v * L, load_stored(from + v * L, lanes(v)) * times[v]);
+        }
+      });
       for (int v = 0; base_weight && v < Vectors; ++v) {
         store(to + v * L, load(base_weight + edge + v * L, lanes(v)));
       }
@@ -82,7 +93,10 @@ struct Layer : BasisShape<T> {
   void pack_edge(int64_t i, int64_t o, T* table) const {
     const int64_t count = this->count;
     const T times = scale ? scale[i * out + o] : 1;
-    for (int64_t c = 0; c < count; ++c) table[c] = coefficients[(i * count + c) * out + o] * times;
+    with_coefficients([&](const auto* from) {
+      from += i * count * out + o;
+      for (int64_t c = 0; c < count; ++c) table[c] = load_one(from + c * out) * times;
+    });
     if (base_weight) table[count] = base_weight[i * out + o];
   }
 };

@@ -52,7 +52,7 @@ KAN_INLINE void add_pairs(T* rows, const T* slopes, int64_t samples, const Vec<T
 // Vectorised over inputs, so neither gradient needs a sum across lanes.
 template <class T, bool ScaleFirst, bool ByX>
 void backward_wide(const Job<T>& job, Range all_samples, Range all_centres) {
-  constexpr int L = kLanes<T>, kTile = 128, kBlock = 512;
+  constexpr int L = kLanes<T>, kTile = 128, kBlock = 32 * kHeld;
   const Rbf<T>& layer = job.layer;
   const int64_t in = layer.in, group_size = kTile * kHeld + 16;
   Buffer<T> slopes(kBlock / kHeld * group_size), rows(2 * kTile * L), spread_sums(kBlock * L);

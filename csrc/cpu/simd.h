@@ -99,6 +99,24 @@ KAN_INLINE Vec<T> load(const T* from, int64_t count) {
 #endif
 }
 
+// Likewise for 16-bit values, each into the low half of a lane.
+KAN_INLINE Vec<uint32_t> load_halves(const void* from, int64_t count) {
+#if defined(__AVX512F__)
+  const __mmask16 mask = count >= 16 ? -1 : (1u << count) - 1;
+  return Vec<uint32_t>(_mm512_maskz_cvtepu16_epi32(-1, _mm256_maskz_loadu_epi16(mask, from)));
+#else
+  typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));
+  Halves halves{};
+  count >= kLanes<float> ? std::memcpy(&halves, from, sizeof halves)
+                         : std::memcpy(&halves, from, 2 * count);
+#if defined(__AVX2__)
+  return Vec<uint32_t>(_mm256_cvtepu16_epi32(__m128i(halves)));
+#else
+  return __builtin_convertvector(halves, Vec<uint32_t>);
+#endif
+#endif
+}
+
 // Writes at most `count` >= 1 values.
 template <class T>
 KAN_INLINE void store(T* to, Vec<T> v, int64_t count) {

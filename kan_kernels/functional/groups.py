@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
-from kan_kernels.functional.activations import Activation
+from kan_kernels.backends.options import EdgeOptions, compute_dtype
+from kan_kernels.functional.activations import Activation, activate
 from kan_kernels.functional.arguments import check_float, check_like, run_layer
-from kan_kernels.functional.splines import basis_kind, check_spline_weights, edge_rows
+from kan_kernels.functional.splines import basis_kind, basis_rows, check_spline_weights, edge_rows
+
+_MOST_DENSE_VALUES = 1 << 18  # up to which one dense basis is quicker than a call per group
 
 
 def group_spline(
@@ -52,10 +55,24 @@ def _group_rows(
     degree: int,
     activation: Activation,
 ) -> Tensor:
-    """Each group is a layer of one edge, whose samples are all of the group's values."""
     groups = len(knots)
     size, larger = divmod(int(x.shape[1]), groups)
-    parts = x.split([size + (group < larger) for group in range(groups)], 1)
+    sizes = [size + (group < larger) for group in range(groups)]
+    if (
+        not torch.compiler.is_compiling()
+        and x.numel() * coefficients.shape[1] <= _MOST_DENSE_VALUES
+    ):
+        inputs = torch.arange(x.shape[1], device=x.device)
+        group = torch.maximum(inputs // (size + 1), (inputs - larger) // size)
+        wide = x.to(compute_dtype(x.dtype))
+        dense = basis_rows(wide, knots[group], EdgeOptions(kind, degree))
+        y = (dense * coefficients[group, :, 0]).sum(2)
+        if base_weight is not None:
+            y = y.addcmul(activate(activation, x).to(y.dtype), base_weight[group, 0])
+        return y.to(coefficients.dtype)
+
+    # Each group is a layer of one edge, whose samples are all of the group's values.
+    parts = x.split(sizes, 1)
     bases = [None] * groups if base_weight is None else base_weight.split(1)
     return torch.cat(
         [

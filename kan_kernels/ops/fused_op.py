@@ -10,7 +10,6 @@ the gradient of `g · J(z) ż` by z. A Hessian is symmetric, so these close both
 """
 
 from collections.abc import Callable
-from functools import partial
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -21,6 +20,7 @@ from kan_kernels.backends.choice import kernels
 from kan_kernels.backends.tracing import is_plain_eager, is_transformed
 from kan_kernels.ops import autograd, library
 from kan_kernels.ops.call import Call, Needs, Tensors
+from kan_kernels.ops.pull_back import pull_back
 
 
 class FusedOp:
@@ -43,22 +43,14 @@ class FusedOp:
         raise NotImplementedError
 
     def tangent(self, call: Call, inputs: Tensors, directions: Tensors) -> Tensor:
-        """`J(z) ż`. A direction of None is zero; at least one is not None.
-
-        The default differentiates the reference: its pull-back is linear, and J is its transpose.
-        """
-        moved = tuple(direction is not None for direction in directions)
-        y, pull_back = _vjp(partial(type(self).reference, call.options), inputs, moved)
-        push_forward = torch.func.vjp(pull_back, torch.zeros_like(y))[1]
-        return push_forward(tuple(d for d in directions if d is not None))[0]
+        """`J(z) ż`. A direction of None is zero; at least one is not None."""
+        raise NotImplementedError
 
     def curvature(
         self, call: Call, needs: Needs, grad: Tensor, inputs: Tensors, directions: Tensors
     ) -> Tensors:
         """The gradient of `grad · J(z) ż` by each needed input; None stands for zero."""
-        pull_back = _vjp(lambda *moved: self.tangent(call, moved, directions), inputs, needs)[1]
-        found = iter(pull_back(grad))
-        return [next(found) if needed else None for needed in needs]
+        return pull_back(lambda *moved: self.tangent(call, moved, directions), inputs, needs, grad)
 
     def kernels(self, call: Call) -> ModuleType:
         return kernels(call.backend, self.kernels_name or self.name)
@@ -93,14 +85,3 @@ class FusedOp:
                     return self.run_backward(call, needs, grad, saved)
                 return autograd.apply_eager_backward(grad, *saved, call.asking(needs))
         return library.dispatch_backward(call.asking(needs), grad, saved)
-
-
-def _vjp(function: Callable[..., Tensor], inputs: Tensors, needs: Needs) -> Any:
-    """`torch.func.vjp` by the needed inputs alone."""
-    places = [place for place, needed in enumerate(needs) if needed]
-
-    def of_needed(*needed: Tensor) -> Tensor:
-        by_place = dict(zip(places, needed, strict=True))
-        return function(*(by_place.get(place, value) for place, value in enumerate(inputs)))
-
-    return torch.func.vjp(of_needed, *(inputs[place] for place in places))

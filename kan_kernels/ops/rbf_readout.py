@@ -14,6 +14,7 @@ from kan_kernels.backends.options import RbfOptions, compute_dtype
 from kan_kernels.backends.reference import rbf as reference_rbf
 from kan_kernels.ops.call import Call, Needs, Tensors, add
 from kan_kernels.ops.fused_op import FusedOp
+from kan_kernels.ops.rbf import rbf as rbf_op
 
 _CPU_PAIRS, _GPU_PAIRS = 1 << 19, 1 << 23  # of a sample and a centre, in one chunk
 _LEAST_ROWS = 128  # each chunk reads all the centres
@@ -27,7 +28,7 @@ class _RbfReadout(FusedOp):
 
     @staticmethod
     def reference(options: RbfOptions, *inputs: Any) -> Tensor:
-        x, centres, log_sigmas, weight, bias = _widened(inputs)
+        x, centres, log_sigmas, weight, bias = _widened(inputs, inputs[0])
         y = F.linear(reference_rbf.forward(options, x, centres, log_sigmas), weight, bias)
         return y.to(inputs[3].dtype)
 
@@ -35,8 +36,18 @@ class _RbfReadout(FusedOp):
         x, _, _, weight, _ = inputs
         return torch.empty(x.shape[0], weight.shape[0], dtype=weight.dtype, device=x.device)
 
+    def tangent(self, call: Call, inputs: Any, directions: Any) -> Tensor:
+        *layer, weight, _ = _widened(inputs, inputs[0])
+        *dlayer, dweight, dbias = _widened(directions, inputs[0])
+        found = weight.new_zeros(layer[0].shape[0], weight.shape[0])
+        if any(direction is not None for direction in dlayer):
+            found = found + rbf_op.tangent(call, layer, dlayer) @ weight.T
+        if dweight is not None:
+            found = found + rbf_op(call.backend, call.options, *layer) @ dweight.T
+        return (found if dbias is None else found + dbias).to(inputs[3].dtype)
+
     def run_forward(self, call: Call, inputs: Any) -> Tensor:
-        x, centres, log_sigmas, weight, bias = _widened(inputs)
+        x, centres, log_sigmas, weight, bias = _widened(inputs, inputs[0])
         rbf, size = self.kernels(call), chunk_rows(centres)
         y = self.empty_output(call.options, *inputs)
         for rows, into in zip(x.split(size), y.split(size), strict=True):
@@ -44,7 +55,7 @@ class _RbfReadout(FusedOp):
         return y
 
     def run_backward(self, call: Call, needs: Needs, grad: Tensor, saved: Any) -> Tensors:
-        x, centres, log_sigmas, weight, _ = _widened(saved)
+        x, centres, log_sigmas, weight, _ = _widened(saved, saved[0])
         rbf, size = self.kernels(call), chunk_rows(centres)
         grad = grad.to(x.dtype)
         by_x = torch.empty_like(x, memory_format=torch.contiguous_format) if needs[0] else None
@@ -66,9 +77,9 @@ class _RbfReadout(FusedOp):
         ]
 
 
-def _widened(inputs: Any) -> list[Any]:
-    dtype = compute_dtype(inputs[0].dtype)
-    return [None if tensor is None else tensor.to(dtype) for tensor in inputs]
+def _widened(tensors: Any, x: Tensor) -> list[Any]:
+    dtype = compute_dtype(x.dtype)
+    return [None if tensor is None else tensor.to(dtype) for tensor in tensors]
 
 
 def chunk_rows(centres: Tensor) -> int:

@@ -1,9 +1,9 @@
 """Launches `csrc/cpu/basis.cpp`."""
 
-import torch
 from torch import Tensor
 
 from kan_kernels.backends.cpu import native
+from kan_kernels.backends.cpu.layer import launch
 from kan_kernels.backends.options import EdgeOptions
 
 
@@ -24,9 +24,4 @@ def backward(
 def _launch(
     options: EdgeOptions, x: Tensor, knots: Tensor, dense: Tensor, by_x: Tensor | None
 ) -> None:
-    tensors = (x, None, knots, None, None, None, dense, by_x)
-    copies: list[Tensor] = []
-    native.module.basis(
-        torch.get_num_threads(), knots.dtype.itemsize, *x.shape, 0, knots.shape[1],
-        *options, *native.addresses(knots.dtype, tensors, copies),
-    )  # fmt: skip
+    launch(native.module.basis, options, (x, None, knots, None, None, None), (dense, by_x))

@@ -2,23 +2,17 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kan_kernels.backends.cpu import native
-from kan_kernels.backends.cpu.edges import launch_backward
+from kan_kernels.backends.cpu.layer import launch, launch_backward
 from kan_kernels.backends.options import EdgeOptions
 
 
-def forward(options: EdgeOptions, x: Tensor, knots: Tensor, *weights_and_pivot: Any) -> Tensor:
-    in_features, out_features = weights_and_pivot[-1].shape
-    sums = knots.new_empty(3, in_features, out_features)
-    copies: list[Tensor] = []
-    tensors = native.addresses(knots.dtype, (x, None, knots, *weights_and_pivot, sums), copies)
-    native.module.edge_sums_forward(
-        torch.get_num_threads(), knots.dtype.itemsize, *x.shape, out_features, knots.shape[1],
-        *options, *tensors,
-    )  # fmt: skip
+def forward(options: EdgeOptions, x: Tensor, *rest: Any) -> Tensor:
+    *layer, pivot = rest
+    sums = pivot.new_empty(3, *pivot.shape)
+    launch(native.module.edge_sums_forward, options, (x, None, *layer), (pivot, sums))
     return sums
 
 
