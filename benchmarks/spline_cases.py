@@ -25,13 +25,18 @@ def spline_layer(setting: Setting, *shape: int, **options: object) -> kk.FusedKA
     return layer
 
 
-def eager_peers(layer: kk.FusedKANLayer, batch: int, thorough: bool) -> dict[str, Contender]:
+def fast_peers(layer: kk.FusedKANLayer, thorough: bool) -> dict[str, Contender]:
     peers: dict[str, Contender] = {"dense": DenseKANLayer(layer)}
     even = torch.allclose(layer.knots.diff(), layer.knots.diff().mean(), rtol=1e-2)
     if find_spec("inkan") and layer.spline_order == 3 and even:
         peers["inkan"] = inkan_layer(layer)
         if thorough:
             peers["inkan dense"] = inkan_layer(layer, basis_mode="dense", contraction="dense")
+    return peers
+
+
+def eager_peers(layer: kk.FusedKANLayer, batch: int, thorough: bool) -> dict[str, Contender]:
+    peers = fast_peers(layer, thorough)
     small = batch * layer.spline_scale.numel() <= _PYKAN_MOST_EDGE_VALUES
     if find_spec("kan") and small:
         peers["pykan"] = PykanLayer(layer)

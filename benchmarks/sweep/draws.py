@@ -96,8 +96,7 @@ class Draw:
                     / self.grid
                     * (ours.knots.abs() < 0.999)
                 )
-            peers = spline_cases.eager_peers(ours, self.batch, thorough=False)
-            peers.pop("pykan", None)  # never the fastest, by far
+            peers = spline_cases.fast_peers(ours, thorough=False)
         elif self.layer == "group":
             ours = kk.GroupKANLayer(
                 *shape[1:], grid_size=self.grid, spline_order=self.degree, **setting.like

@@ -28,7 +28,7 @@ struct Panel {
 template <class T, int Vectors, int Window>
 void add_panel(const Panel<T> panel, int64_t samples, T* sums, bool first) {
   constexpr int L = kLanes<T>, Width = Vectors * L;
-  constexpr int S = min(L, 4);
+  constexpr int S = min(L, 8 * Vectors <= kRegisters ? 4 : 2);
   const int window = Window ? Window : panel.window;
   for (int64_t b = 0; b < samples; b += S, sums += S * Width) {
     Vec<T> sum[S][Vectors] = {};
@@ -67,7 +67,7 @@ void add_panel(const Panel<T> panel, int64_t samples, T* sums, bool first) {
 template <class T>
 void forward_wide(const Layer<T>& layer, const T* bias, T* y, Range all_samples,
                   Range all_outputs) {
-  constexpr int L = kLanes<T>, kChunk = kChunkVectors * L;
+  constexpr int L = kLanes<T>, kChunk = kForwardVectors * L;
   // A fine grid needs a longer tile to repay its packing.
   const int64_t tile = round_up(min(all_samples.size(), max(kTile, min(16 * layer.rows, 2048))), L);
   const int64_t widest = min(kChunk, round_up(all_outputs.size(), L));
@@ -91,10 +91,11 @@ void forward_wide(const Layer<T>& layer, const T* bias, T* y, Range all_samples,
           const Range chunk{o, min(o + kChunk, outputs.end)};
           const int64_t width = round_up(chunk.size(), L);
           for (int64_t n = 0; n < inputs.size(); ++n) {
-            layer.pack(inputs.begin + n, chunk, &weights[n * layer.rows * width]);
+            layer.template pack<kForwardVectors>(inputs.begin + n, chunk,
+                                                 &weights[n * layer.rows * width]);
           }
           T* chunk_sums = &sums[(o - outputs.begin) * tile];
-          with_constant<1, kChunkVectors>(width / L, [&](auto vectors) {
+          with_constant<1, kForwardVectors>(width / L, [&](auto vectors) {
             const auto add =
                 layer.window == 4 ? add_panel<T, vectors, 4> : add_panel<T, vectors, 0>;
             add(panel, samples.size(), chunk_sums, inputs.begin == 0);
@@ -201,7 +202,7 @@ void forward_few(const Layer<T>& layer, const Stored* coefficients, const T* bia
 
 template <class T>
 void forward(const Layer<T>& layer, const T* bias, T* y) {
-  constexpr int L = kLanes<T>, kChunk = kChunkVectors * L;
+  constexpr int L = kLanes<T>, kChunk = kForwardVectors * L;
   if (layer.batch == 0) return;
   const bool narrow = is_narrow(layer), few = layer.batch <= layer.count;
   // Threads that share samples repeat the basis, and those that share outputs repeat the packing.

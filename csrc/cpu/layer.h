@@ -15,8 +15,8 @@ struct LayerArguments {
   const void *coefficients, *x, *factor, *knots, *scale, *base_weight;
 };
 
-// Outputs are handled in chunks of up to this many vectors.
-constexpr int kChunkVectors = kRegisters / 8;
+// Outputs are handled in chunks of up to this many vectors. A backward pass needs more registers.
+constexpr int kForwardVectors = 4, kChunkVectors = kRegisters / 8;
 
 template <class T>
 struct Layer : BasisShape<T> {
@@ -56,8 +56,9 @@ struct Layer : BasisShape<T> {
 
   // Copies input i's weights for a chunk of outputs, with the scale applied, to `rows` rows that
   // are padded with zeros to whole vectors.
+  template <int MostVectors = kChunkVectors>
   void pack(int64_t i, Range outputs, T* packed) const {
-    with_chunk(outputs.size(), [&](auto vectors, auto lanes) {
+    with_chunk<MostVectors>(outputs.size(), [&](auto vectors, auto lanes) {
       constexpr int Vectors = vectors;
       const int64_t stride = out, edge = i * stride + outputs.begin;
       Vec<T> times[Vectors];
@@ -82,21 +83,19 @@ struct Layer : BasisShape<T> {
 
   // Calls `body(vectors, lanes)` for a chunk of `size` outputs: how many vectors it has, as a
   // constant, and a function that gives the outputs left from vector v on.
-  template <class Body>
+  template <int MostVectors = kChunkVectors, class Body>
   static KAN_INLINE void with_chunk(int64_t size, Body body) {
-    with_constant<1, kChunkVectors>(ceil_div(size, L), [&](auto vectors) {
+    with_constant<1, MostVectors>(ceil_div(size, L), [&](auto vectors) {
       body(vectors, [=](int v) { return v + 1 < vectors ? L : size - v * L; });
     });
   }
 
-  // The same for one edge, as a contiguous table.
+  // The same for one edge, as a contiguous table. The coefficients must be stored as T.
   void pack_edge(int64_t i, int64_t o, T* table) const {
     const int64_t count = this->count;
     const T times = scale ? scale[i * out + o] : 1;
-    with_coefficients([&](const auto* from) {
-      from += i * count * out + o;
-      for (int64_t c = 0; c < count; ++c) table[c] = load_one(from + c * out) * times;
-    });
+    const T* from = static_cast<const T*>(coefficients) + i * count * out + o;
+    for (int64_t c = 0; c < count; ++c) table[c] = from[c * out] * times;
     if (base_weight) table[count] = base_weight[i * out + o];
   }
 };

@@ -11,7 +11,8 @@ template <class T>
 bool is_narrow(const Layer<T>& layer) {
   const int pairs = table_pairs<T>(layer.count);
   const int64_t most_outputs = pairs == 1 ? kLanes<T> / 2 : pairs ? kLanes<T> / 5 : 0;
-  return layer.out <= most_outputs && layer.batch >= max(kLanes<T>, layer.count);
+  return layer.out <= most_outputs && layer.batch >= max(kLanes<T>, layer.count) &&
+         layer.storage == kComputeType;
 }
 
 // Calls `use(v, φ)` for each vector v of samples, where φ is one edge's function made from the

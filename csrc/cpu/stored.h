@@ -31,15 +31,6 @@ KAN_INLINE Vec<float> load_stored(const Float16* from, int64_t count) {
   return Vec<float>((size < 1 << 23 ? Vec<uint32_t>(subnormal) : normal) | (bits & 0x8000) << 16);
 }
 
-template <class Stored>
-KAN_INLINE auto load_one(const Stored* from) {
-  if constexpr (std::is_floating_point_v<Stored>) {
-    return *from;
-  } else {
-    return load_stored(from, 1)[0];
-  }
-}
-
 // Calls `body` with the address as a pointer to what is stored there.
 template <class T, class Body>
 KAN_INLINE void with_storage(int64_t storage, const void* address, Body body) {

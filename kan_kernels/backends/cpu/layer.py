@@ -9,6 +9,7 @@ from kan_kernels.backends.cpu import native
 from kan_kernels.backends.options import EdgeOptions
 
 _STORAGE = {torch.float32: 0, torch.float64: 0, torch.bfloat16: 1, torch.float16: 2}
+_LEAST_STORED_OUTPUTS = 16  # shorter rows of half-precision values are quicker to convert first
 
 
 def launch(
@@ -18,9 +19,11 @@ def launch(
     x, factor, knots, coefficients, scale, base_weight = layer
     dtype, storage, out_features, stored = knots.dtype, 0, 0, None
     if coefficients is not None:
+        out_features = coefficients.shape[2]
+        if out_features < _LEAST_STORED_OUTPUTS and coefficients.dtype is not dtype:
+            coefficients = coefficients.to(dtype)
         coefficients = coefficients.contiguous()
         storage, stored = _STORAGE[coefficients.dtype], coefficients.data_ptr()
-        out_features = coefficients.shape[2]
     tensors = (x, factor, knots, scale, base_weight, *rest)
     copies: list[Tensor] = []
     kernel(
