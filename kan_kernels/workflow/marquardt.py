@@ -130,6 +130,10 @@ class Marquardt:
         if self.problem.move_grids:
             self.gauge.normalise(x)
             update_grids(self.blocks, x, only_if_moved=True)
+            for block in self.blocks:
+                # The grids now cover the rows. A taper's cliff beyond them would only stall steps.
+                if block.splines.coefficients.requires_grad:
+                    block.splines.outside = "linear"
         self.pass_ = forward_pass(self.blocks, x)
         self.loss = self.problem.loss(self.pass_.output.detach())
         self._list_unknowns()

@@ -34,7 +34,7 @@ def composed_curves(pool: Pool) -> None:
         ways.insert(1, (x, 1 / y, power(x, -1)))
         for outer in (ratios.ROOT, ratios.EXPONENTIAL):
             ways.insert(2, (x, outer.inverse(y), outer.build(x, sign)))
-        for exponent in (-1, 1):
+        for exponent in (2, -1, 1):
             ways.insert(
                 4, (x, y / pool.target.x[0] ** exponent, mul(x, power(variable(1), exponent)))
             )
@@ -54,8 +54,11 @@ def read_curve(x: Array, y: Array, rules: Rules, goal: float, effort: int) -> En
         terms = algebraic_terms(pool.target.x, rules, with_functions=False)
         for outer in (ratios.PLAIN, ratios.ROOT, ratios.EXPONENTIAL, *ratios.RARER[-2:]):
             ratios.search_ratios(pool, terms, outer, divide=True, depth=3)
+        terms = algebraic_terms(pool.target.x, rules, with_functions=True)
+        for outer in (ratios.PLAIN, ratios.EXPONENTIAL):
+            ratios.search_ratios(pool, terms, outer, divide=False, depth=3)
         composed_curves(pool)
-        improve(pool, shaped_terms(pool.target.x, rules), effort)
+        improve(pool, shaped_terms(pool.target.x, rules), 2 * effort)
     return pool.best
 
 

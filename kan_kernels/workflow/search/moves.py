@@ -18,6 +18,7 @@ from kan_kernels.workflow.symbolic.tree import Array, Path, Tree, add, call, exa
 
 _SKELETON_LIMITS = (4, 7, 10, 14, 6, 9, 17)
 _MOST_CONSTANTS = 9  # a formula that needs more is an approximation
+_SHORT = 7
 _TRIALS = 6
 
 
@@ -71,6 +72,7 @@ def _next(pool: Pool) -> Entry | None:
 
 def _changes(pool: Pool, terms: Terms, entry: Entry) -> Iterator[Tree]:
     tree, (x, y) = loosened(entry.tree), pool.target
+    tree = _free_powers(tree, x) if entry.skeleton <= _SHORT else tree
     linearisation = Linearisation(tree, pool.target)
     outputs, jacobian = linearisation.at(linearisation.values)
     _, strengths, axes = np.linalg.svd(normalised(jacobian)[0], full_matrices=False)
@@ -96,6 +98,18 @@ def _changes(pool: Pool, terms: Terms, entry: Entry) -> Iterator[Tree]:
         for new in _variants(parts[path], terms.trees[index], amount, scales, rank < 3, x):
             yield trees.replace(tree, path, new)
     yield from _swaps(pool, tree, influences, misses)
+
+
+def _free_powers(tree: Tree, x: Array) -> Tree:
+    """The outer terms' positive variables, with exponents that can move."""
+
+    def freed(factor: Tree) -> Tree:
+        base, exponent = factor.parts if factor.kind == "pow" else (factor, exact(1))
+        can_move = base.kind == "variable" and exponent.is_number and x[base.label].min() > 0
+        return power(base, free(exponent.value)) if can_move else factor
+
+    terms = trees.members(tree, "add")
+    return add(*(mul(*map(freed, trees.members(term, "mul"))) for term in terms))
 
 
 def _places(tree: Tree) -> Iterator[tuple[Path, Tree, bool]]:

@@ -74,7 +74,9 @@ class Pool:
 
     @property
     def is_solved(self) -> bool:
-        return self.best.error <= self.goal
+        # Against a loose goal, a long formula may well be an approximation.
+        best = self.best
+        return best.error <= self.goal and (self.goal < 1e-9 or best.skeleton <= 6)
 
     def offer(self, tree: Tree, steps: int = 15) -> float:
         """Fit the tree's constants, keep it, and return its error."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kan_kernels.workflow.search.pool import Pool
-from kan_kernels.workflow.search.terms import Terms
+from kan_kernels.workflow.search.terms import Terms, exponent_sets, monomial
 from kan_kernels.workflow.symbolic.tree import (
     Array,
     Tree,
@@ -68,7 +68,6 @@ def power_law(pool: Pool) -> None:
 
 def search_ratios(pool: Pool, terms: Terms, outer: Outer, divide: bool, depth: int) -> None:
     y = pool.target.y
-    signed = outer is ROOT and y.min() < 0 < y.max()
     with np.errstate(all="ignore"):
         t = outer.inverse(y)[:_ROWS]
     if (
@@ -89,11 +88,7 @@ def search_ratios(pool: Pool, terms: Terms, outer: Outer, divide: bool, depth: i
             *sorted(short, key=lambda option: size(option[1]))[:2],
         ]
     ):
-        if signed:
-            for tree in _signed_roots(pool, ratio):
-                pool.offer(tree)
-        else:
-            pool.offer(outer.build(ratio, float(np.sign(np.median(y)))))
+        _offer(pool, outer, ratio)
 
 
 def search_long_sums(pool: Pool, terms: Terms, outer: Outer) -> None:
@@ -116,7 +111,47 @@ def search_long_sums(pool: Pool, terms: Terms, outer: Outer) -> None:
     kept = np.abs(coefficients) > 1e-5 * t.std()
     if residual.std() < 1e-6 * t.std() and 0 < kept.sum() <= min(_LONGEST_SUM, len(t) // 8):
         total = _ratio(terms, np.array(chosen)[kept], coefficients[kept])
-        pool.offer(outer.build(total, float(np.sign(np.median(y)))))
+        _offer(pool, outer, total)
+
+
+def search_rational(pool: Pool, outer: Outer) -> None:
+    """On exact data, a ratio of polynomials is the one null vector of `P - t·Q`, at its degree."""
+    x, y = pool.target
+    with np.errstate(all="ignore"):
+        t = outer.inverse(y)
+    if not (np.abs(t) < 1e50).all() or not np.ptp(t):
+        return
+    every = exponent_sets(x, range(1, 7), len(t) // 2)
+    for degree in range(1, 7):
+        exponents = [each for each in every if sum(p for _, p in each) <= degree]
+        if len(exponents) == len(every) and len(x) > 1:
+            return
+        terms = Terms(list(map(monomial, exponents)), x)
+        columns = np.vstack([terms.values, -terms.values * t / t.std()])
+        _, strengths, axes = np.linalg.svd(columns.T / np.hypot(1, t / t.std())[:, None], False)
+        if len(strengths) == len(columns) and strengths[-1] < 1e-4 * strengths[-2]:
+            parts = [
+                add(
+                    *(
+                        mul(free(c / s), term)
+                        for c, s, term in zip(half, terms.scales, terms.trees, strict=True)
+                        if abs(c) > 1e-5
+                    )
+                )
+                for half in axes[-1].reshape(2, -1)
+            ]
+            if (np.abs(axes[-1]) > 1e-5).sum() <= _LONGEST_SUM:
+                _offer(pool, outer, mul(free(t.std()), parts[0], power(parts[1], -1)))
+            return
+
+
+def _offer(pool: Pool, outer: Outer, inside: Tree) -> None:
+    y = pool.target.y
+    if outer is ROOT and y.min() < 0 < y.max():
+        for tree in _signed_roots(pool, inside):
+            pool.offer(tree)
+    else:
+        pool.offer(outer.build(inside, float(np.sign(np.median(y)))))
 
 
 def _signed_roots(pool: Pool, square: Tree) -> Iterator[Tree]:

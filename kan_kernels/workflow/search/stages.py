@@ -46,7 +46,7 @@ def stages(pool: Pool, train: Target, networks: kans.Networks) -> Iterator[str]:
                 0.01, min(2 * networks.best.error, 1.5 * pool.best.error)
             ):
                 error = kans.read_formula(pool, networks, trained, effort=0)
-                if trained.error < 0.01 or error > 1.2 * trained.error:
+                if trained.error < 0.01 or 1.2 * trained.error < min(error, 0.15):
                     close.append(trained)
         for trained in sorted(close, key=lambda each: len(each.model.blocks)):
             yield "reading edges"
@@ -61,10 +61,13 @@ def stages(pool: Pool, train: Target, networks: kans.Networks) -> Iterator[str]:
     for outer, divide in ((ratios.PLAIN, False), (ratios.PLAIN, True), (ratios.ROOT, True)):
         ratios.search_ratios(pool, monomials, outer, divide, depth=7)
         yield "powers and ratios"
-    for terms in small_stocks(x, rules):
-        for outer in (ratios.PLAIN, ratios.ROOT, ratios.EXPONENTIAL):
+    stocks = list(small_stocks(x, rules))
+    for outer in (ratios.PLAIN, ratios.ROOT, ratios.EXPONENTIAL):
+        for terms in stocks:
             ratios.search_long_sums(pool, terms, outer)
             yield "long sums"
+        ratios.search_rational(pool, outer)
+        yield "long sums"
     if several:
         yield from reading(kans.ADDITIVE, kans.NESTED, kans.SEPARABLE)
         yield "products of powers"

@@ -69,6 +69,7 @@ def algebraic_terms(x: Array, rules: Rules, with_functions: bool) -> Terms:
         factors += [call(name, column) for name in ("sin", "cos", "exp", "log")]
         factors += [call("exp", mul(exact(-1), column)), power(call("sin", column), 2)]
         factors += [call("exp", mul(exact(-1), power(column, 2)))]
+        factors += [call(name, mul(trees.free(np.pi), column)) for name in ("sin", "cos")]
     factors = list(filter(rules.allows, factors))
     products = (mul(term, factor) for term in plain for factor in factors)
     pairs = itertools.starmap(mul, itertools.combinations(factors, 2))
@@ -79,7 +80,7 @@ def algebraic_terms(x: Array, rules: Rules, with_functions: bool) -> Terms:
         for name in ("sin", "cos")
     ]
     waves = (mul(term, angle) for term in plain for angle in filter(rules.allows, angles))
-    parts = zip((products, pairs, waves), (3000, 300, 1800), strict=True)
+    parts = zip((products, pairs, waves), (3600, 700, 1800), strict=True)
     return Terms(
         [*plain, *(term for part, most in parts for term in itertools.islice(part, most))], x
     )

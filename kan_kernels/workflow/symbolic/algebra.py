@@ -154,7 +154,10 @@ class Rewriter:
         if not all(any(f.kind == "free" for f in trees.members(t, "mul")) for t in terms):
             return None, tree
         with np.errstate(all="ignore"):
-            lead = int(np.argmax([trees.evaluate(term, self.x).std() for term in terms]))
+            values = np.array([trees.evaluate(term, self.x) for term in terms])
+            sizes = np.abs(values).max(1)
+            # A vanishing term must keep its free coefficient, so that it can be dropped.
+            lead = int(np.argmax((values.std(1) + 1e-9 * sizes) * (sizes > 1e-3 * sizes.max())))
         split = [trees.split_coefficient(term) for term in terms]
         scale = split[lead][0] if signed else abs(split[lead][0])
         if not 1e-150 < abs(scale) < 1e150:
