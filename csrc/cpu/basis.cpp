@@ -24,6 +24,15 @@ KAN_INLINE Vec<T> dense_row(const T* record, int window, Int<T> c) {
   return value + ((leading - leading) + (trailing - trailing));  // NaN fills a whole row
 }
 
+// The rows of the dense basis lie too far apart for the processor to foresee.
+template <class T>
+KAN_INLINE void prefetch_rows(const T* corner, int64_t rows, int64_t width, int64_t stride) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t at = 0; at < width; at += 64 / sizeof(T))
+      __builtin_prefetch(corner + row * stride + at);
+  }
+}
+
 // A group of inputs' bases lie side by side in a row of the result. With a short basis, they are
 // made as columns and transposed together.
 template <class T>
@@ -36,7 +45,11 @@ void write_short(const Layer<T>& layer, T* dense, Range all_samples) {
   all_samples.in_pieces(kTile, L, [&](Range samples) {
     for (int64_t first = 0; first < layer.in; first += kGroup) {
       const int64_t inputs = min(kGroup, layer.in - first);
+      T* corner = dense + (samples.begin * layer.in + first) * count;
       for (int64_t n = 0; n < inputs; ++n) {
+        const Range soon = Range{0, samples.size()}.part(n, inputs);
+        prefetch_rows(corner + soon.begin * layer.in * count, soon.size(), inputs * count,
+                      layer.in * count);
         reader.read(samples, first + n, records.get(), record_size);
         const auto expand = [&](auto window) __attribute__((always_inline)) {
           for (int64_t b = 0; b < samples.size(); b += L) {
@@ -47,7 +60,6 @@ void write_short(const Layer<T>& layer, T* dense, Range all_samples) {
         };
         layer.window == 4 ? expand(std::integral_constant<int, 4>{}) : expand(layer.window);
       }
-      T* corner = dense + (samples.begin * layer.in + first) * count;
       store_columns(columns.get(), stride, samples.size(), inputs * count, corner, layer.in * count,
                     false);
     }
@@ -56,7 +68,8 @@ void write_short(const Layer<T>& layer, T* dense, Range all_samples) {
 
 // Calls `visit(its lane of a record, its index in x)` for each entry of x.
 template <class T, class Visit>
-void for_each_point(const Layer<T>& layer, Range all_samples, Visit visit, bool slopes) {
+void for_each_point(const Layer<T>& layer, const T* dense, Range all_samples, Visit visit,
+                    bool slopes) {
   constexpr int L = kLanes<T>, tile = 64;
   const TileReader<T> reader(layer, tile, {0, layer.in}, !slopes, slopes);
   const int64_t record_size = reader.record_size();
@@ -65,6 +78,7 @@ void for_each_point(const Layer<T>& layer, Range all_samples, Visit visit, bool 
     for (int64_t i = 0; i < layer.in; ++i) {
       reader.read(samples, i, records.get(), record_size);
       for (uint64_t b = 0; b < uint64_t(samples.size()); ++b) {
+        __builtin_prefetch(dense + ((samples.begin + b) * layer.in + i + 3) * layer.count);
         visit(&records[b / L * record_size + b % L], (samples.begin + b) * layer.in + i);
       }
     }
@@ -78,7 +92,7 @@ void run(const Layer<T>& layer, T* dense, T* x_gradient, Range samples) {
   const int window = layer.window;
   if (x_gradient) {
     for_each_point(
-        layer, samples,
+        layer, dense, samples,
         [=](const T* record, int64_t point) {
           const T* grad = dense + point * count + window_start(record);
           T sum = 0;
@@ -90,7 +104,7 @@ void run(const Layer<T>& layer, T* dense, T* x_gradient, Range samples) {
     write_short(layer, dense, samples);
   } else {
     for_each_point(
-        layer, samples,
+        layer, dense, samples,
         [=](const T* record, int64_t point) {
           T* row = dense + point * count;
           const T leading = record[L], trailing = record[window * L];

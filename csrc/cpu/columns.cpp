@@ -1,6 +1,29 @@
 #include "columns.h"
 
 namespace kan {
+namespace {
+
+// Reads `rows` x `width`, and writes `to_rows` x `to_width` of its transpose, padded with zeros.
+template <class T>
+KAN_INLINE void transpose_block(const T* from, int64_t stride, int64_t rows, int64_t width, T* to,
+                                int64_t to_stride, int64_t to_rows, int64_t to_width, bool add) {
+  constexpr int L = kLanes<T>;
+  const auto run = [&](bool whole) __attribute__((always_inline)) {
+    Vec<T> v[L];
+    KAN_UNROLL
+    for (int n = 0; n < L; ++n, from = opaque(from + stride)) {
+      v[n] = whole || n < rows ? load(from, whole ? L : width) : Vec<T>{};
+    }
+    transpose<T>(v);
+    KAN_UNROLL
+    for (int n = 0; n < L; ++n, to = opaque(to + to_stride)) {
+      if (whole || n < to_rows) deposit(to, v[n], whole ? L : to_width, add);
+    }
+  };
+  rows + width + to_rows + to_width == 4 * L ? run(true) : run(false);
+}
+
+}  // namespace
 
 template <class T>
 void load_columns(const T* matrix, int64_t matrix_stride, int64_t rows, int64_t width, T* columns,
@@ -17,17 +40,9 @@ void load_columns(const T* matrix, int64_t matrix_stride, int64_t rows, int64_t 
       store(columns + row, v[0]);
       store(columns + stride + row, v[1]);
     } else {
-      for (int64_t column = 0; column < width; column += L, from += L) {
-        const int64_t count = min(width - column, L);
-        Vec<T> v[L];
-        KAN_UNROLL
-        for (int n = 0; n < L; ++n)
-          v[n] = n < height ? load(from + n * matrix_stride, count) : Vec<T>{};
-        transpose<T>(v);
-        KAN_UNROLL
-        for (int n = 0; n < L; ++n) {
-          if (n < count) store(columns + (column + n) * stride + row, v[n]);
-        }
+      for (int64_t column = 0; column < width; column += L) {
+        transpose_block(from + column, matrix_stride, height, min(width - column, L),
+                        columns + column * stride + row, stride, min(width - column, L), L, false);
       }
     }
   }
@@ -54,18 +69,9 @@ void store_columns(const T* columns, int64_t stride, int64_t rows, int64_t width
         }
       }
     } else {
-      for (int64_t column = 0; column < width; column += L, to += L) {
-        const int64_t count = min(width - column, L);
-        Vec<T> v[L];
-        KAN_UNROLL
-        for (int n = 0; n < L; ++n) {
-          v[n] = n < count ? load(columns + (column + n) * stride + row) : Vec<T>{};
-        }
-        transpose<T>(v);
-        KAN_UNROLL
-        for (int n = 0; n < L; ++n) {
-          if (n < height) deposit(to + n * matrix_stride, v[n], count, add);
-        }
+      for (int64_t column = 0; column < width; column += L) {
+        transpose_block(columns + column * stride + row, stride, min(width - column, L), L,
+                        to + column, matrix_stride, height, min(width - column, L), add);
       }
     }
   }

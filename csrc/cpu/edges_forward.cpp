@@ -25,7 +25,8 @@ struct Panel {
 };
 
 // sums[sample][chunk] += the panel's edges. A few samples' sums stay in registers meanwhile.
-template <class T, int Vectors, int Window>
+// `Whole` says that the window is the whole basis, so that the samples share their loads.
+template <class T, int Vectors, int Window, bool Whole = false>
 void add_panel(const Panel<T> panel, int64_t samples, T* sums, bool first) {
   constexpr int L = kLanes<T>, Width = Vectors * L;
   constexpr int S = min(L, 8 * Vectors <= kRegisters ? 4 : 2);
@@ -37,7 +38,8 @@ void add_panel(const Panel<T> panel, int64_t samples, T* sums, bool first) {
     for (int64_t i = 0; i < panel.inputs; ++i) {
       const T* rows[S];
       KAN_UNROLL
-      for (int s = 0; s < S; ++s) rows[s] = weights + window_start(record + s) * Width;
+      for (int s = 0; s < S; ++s)
+        rows[s] = weights + (Whole ? 0 : window_start(record + s) * Width);
       KAN_UNROLL_4
       for (int j = 0; j < window; ++j) {
         KAN_UNROLL
@@ -96,8 +98,9 @@ void forward_wide(const Layer<T>& layer, const T* bias, T* y, Range all_samples,
           }
           T* chunk_sums = &sums[(o - outputs.begin) * tile];
           with_constant<1, kForwardVectors>(width / L, [&](auto vectors) {
-            const auto add =
-                layer.window == 4 ? add_panel<T, vectors, 4> : add_panel<T, vectors, 0>;
+            const auto add = layer.window == layer.count ? add_panel<T, vectors, 0, true>
+                             : layer.window == 4         ? add_panel<T, vectors, 4>
+                                                         : add_panel<T, vectors, 0>;
             add(panel, samples.size(), chunk_sums, inputs.begin == 0);
           });
         }

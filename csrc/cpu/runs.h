@@ -25,6 +25,12 @@ class Runs {
   // A stable counting sort. The two halves of the tile count apart, since neighbouring samples
   // often share a window and would wait for each other's counter.
   void sort(const T* records, int64_t samples) {
+    if (windows_ == 1) {
+      for (int64_t b = 0; b < samples; ++b) order_[b] = b;
+      runs_[0] = {0, int32_t(samples)};
+      end_ = &runs_[1];
+      return;
+    }
     int32_t *low = counts_.get(), *high = low + windows_;
     uint16_t* order = order_.get();
     const int64_t half = samples / (2 * L) * L, record_size = record_size_;
