@@ -9,7 +9,6 @@ from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter}
-_has_storage = torch._C._has_storage
 
 
 def is_transformed() -> bool:
@@ -19,9 +18,13 @@ def is_transformed() -> bool:
 
 def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
     """Whether the tensors hold real memory and nothing needs to see the call in the dispatcher."""
-    for tensor in tensors:
-        if tensor is not None and not (type(tensor) in _PLAIN_TYPES and _has_storage(tensor)):
-            return False
+    try:
+        for tensor in tensors:
+            # Autograd's symbolic zeros have a null address, and batched tensors have none.
+            if tensor is not None and not (type(tensor) in _PLAIN_TYPES and tensor.data_ptr()):
+                return False
+    except RuntimeError:
+        return False
     return not (
         torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()

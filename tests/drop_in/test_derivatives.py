@@ -34,6 +34,12 @@ def test_gradcheck_and_gradgradcheck(backend, make):
         )
 
 
+def test_a_symbolic_zero_gradient(make):
+    layer, x = make(4, 2), torch.randn(3, 4, requires_grad=True)
+    layer(x).sgn().sum().backward()  # its gradient is a tensor without memory
+    assert not any(value.grad.any() for value in (x, *layer.parameters()))
+
+
 def scalar(f):
     return lambda *arguments: f(*arguments).sin().sum()
 

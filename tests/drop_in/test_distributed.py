@@ -50,6 +50,16 @@ def check_training(rank, x):
     torch.testing.assert_close(sharded(x), alone(x))
 
 
+def check_two_forward_passes(rank, x):
+    """DDP rewrites every buffer before each forward pass, while the first one's graph is alive."""
+    networks = (kk.KAN([5, [2, 1], 5], seed=0), kk.MRBFN([5, 4, 5], seed=0))
+    alone = nn.Sequential(make_model(), *networks).double()
+    replicated = nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+    for model in (alone, replicated):
+        (model(x) - model(-x)).square().mean().backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (alone, replicated)))
+
+
 def check_grid_update(rank, x):
     layer = lively(kk.FusedKANLayer(5, 3, dtype=torch.float64))
     alone = copy.deepcopy(layer)
@@ -72,6 +82,7 @@ def run_rank(rank, store):
     torch.manual_seed(1)
     x = torch.randn(40, 5, dtype=torch.float64)
     check_training(rank, x)
+    check_two_forward_passes(rank, x)
     check_grid_update(rank, x)
     dist.destroy_process_group()
     store.with_name(f"done-{rank}").touch()
