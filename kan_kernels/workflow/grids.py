@@ -48,7 +48,12 @@ def update_grids(blocks: list[KANBlock], x: Tensor, only_if_moved: bool = False)
         if _has_trainable_splines(block) and not (only_if_moved and grid_suits(block, x, margin)):
             if level and not has_base(block):
                 standardise_inputs(block, x, move_knots=True)
-            block.splines.update_grid(_padded(block, x, margin))
+            rows = _padded(block, x, margin)
+            if level:  # knots that followed a dying node would end up too close for float32
+                degree = block.splines.spline_order
+                ends = block.splines.knots[:, [degree, -1 - degree]].T.to(rows)
+                rows[-2:] = ends.where(rows[-2:].diff(dim=0) < 1e-3 * ends.diff(dim=0), rows[-2:])
+            block.splines.update_grid(rows)
             moved = True
         x = block(x)
     return moved
@@ -78,7 +83,7 @@ def standardise_inputs(block: KANBlock, x: Tensor, move_knots: bool) -> None:
     if move_knots:
         # A range that has collapsed or leapt away would leave no digits for the old knots.
         jump = (shift - block.input_shift).abs() / block.input_scale
-        near = (jump < 100) & ((scale / block.input_scale).log10().abs() < 4)
+        near = (jump < 100) & ((scale / block.input_scale).log10().abs() < 2.5)
         shift, scale = shift.where(near, block.input_shift), scale.where(near, block.input_scale)
         knots = block.splines.knots
         knots.mul_((block.input_scale / scale)[:, None])
@@ -107,7 +112,7 @@ def grid_suits(block: KANBlock, x: Tensor, margin: float) -> bool:
     low, high = block.normalise(torch.stack(x.aminmax(dim=0)))
     slack = torch.stack([low - start, end - high]) / (high - low)
     fits = ((slack > margin / 4) & (slack < margin + 0.12)).all(0)
-    return bool((fits | (high - low < 1e-4 * (end - start)) | ~block.mask.any(1)).all())
+    return bool((fits | (high - low < 1e-3 * (end - start)) | ~block.mask.any(1)).all())
 
 
 def greville_points(splines: FusedKANLayer) -> Tensor:

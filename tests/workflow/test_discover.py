@@ -40,6 +40,7 @@ def discover(x, y, **options):
         ("x_1*tanh(x_2*x_3)", 0.2, 2),
         ("x_2 + log(x_1**2 + 1)", -2, 2),
         ("1.7*x_1**2.3", 1, 9),
+        ("(x_1 + x_2)**2/(x_3 + x_4)", 1, 5),
     ],
 )
 def test_formulas_are_recovered_and_the_model_computes_them(formula, low, high):

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kan_kernels import KAN
 from tests.workflow.helpers import (
     QUIET,
     dataset,
@@ -46,6 +47,12 @@ def test_the_penalty_silences_useless_inputs_under_gradient_descent(options):
         model.fit(x, y, lamb=lamb, **options, **QUIET)
         scores.append(model.feature_score[1:].max())
     assert scores[1] < 0.02 < scores[0]
+
+
+def test_a_penalty_that_kills_every_edge_leaves_the_mean():
+    data, model = dataset(exp_sin, 2), KAN([2, [1, 1], 1], seed=0)
+    model.fit(data, lamb=10, restarts=1, **QUIET)
+    assert held_out_rmse(model, data) == pytest.approx(float(data["test_label"].std()), rel=0.1)
 
 
 def test_scores_are_shares_of_the_spread():

@@ -68,15 +68,13 @@ def reread(pool: Pool) -> None:
     A patched-up formula often has the right outline, and is accurate enough to be read like data.
     """
     entry = pool.best
-    if len(pool.target.x) == 1 or entry.error > min(0.02, pool.reread_at / 20):
-        return
-    pool.reread_at = entry.error
+    least, effort = (2.5, 0) if pool.is_solved else (4, 1)
 
     def shorter(tree: Tree) -> Tree:
         columns = trees.columns(tree)
-        if len(columns) == 1 and trees.skeleton_size(tree) > 4:
+        if len(columns) == 1 and trees.skeleton_size(tree) > least:
             (column,), values = columns, trees.evaluate(tree, pool.target.x)
-            curve = read_curve(pool.target.x[column], values, pool.rules, 5 * entry.error, 1)
+            curve = read_curve(pool.target.x[column], values, pool.rules, 5 * entry.error, effort)
             if curve.skeleton < trees.skeleton_size(tree):
                 return trees.substitute(curve.tree, [variable(column)])
         if len(columns) < 2 or tree.kind not in ("add", "mul"):
@@ -92,6 +90,30 @@ def reread(pool: Pool) -> None:
 
     if (tree := shorter(entry.tree)) != entry.tree:
         pool.offer(loosened(tree), steps=30)
+
+
+def reread_around_sums(pool: Pool) -> None:
+    """Try `y = powers of the other variables · g(u)`, for the best formula's innermost sums u."""
+    best, x, y = pool.best.tree, *pool.target
+    sums = {
+        trees.columns(part): part
+        for _, part in trees.walk(best)
+        if part.kind == "add" and 1 < len(trees.columns(part)) < len(trees.columns(best))
+    }
+    for inside, argument in list(sums.items())[:3]:
+        exponents = []
+        for column in sorted(trees.columns(best) - inside):
+            scaled = x * np.where(np.arange(len(x)) == column, 1.1, 1)[:, None]
+            with np.errstate(all="ignore"):
+                growth = np.median(np.log(np.abs(trees.evaluate(best, scaled) / y))) / np.log(1.1)
+            exponents.append(
+                (column, round(2 * float(np.nan_to_num(growth, posinf=0, neginf=0))) / 2)
+            )
+        factor = monomial(tuple(exponents))
+        with np.errstate(all="ignore"):
+            rest = y / trees.evaluate(factor, x)
+        for curve in pool.curves(argument, rest, 2):
+            pool.offer(mul(factor, curve))
 
 
 def search_products(pool: Pool, wide: Target, effort: int) -> None:

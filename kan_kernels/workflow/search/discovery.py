@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from kan_kernels.layers.library import FunctionLike
 from kan_kernels.layers.stack import Sample, Stack
 from kan_kernels.workflow.data import Split, bounded_rows, read_dataset, seeded
+from kan_kernels.workflow.search.curves import reread
 from kan_kernels.workflow.search.judging import Judge, Verdict
 from kan_kernels.workflow.search.networks import ADDITIVE, Networks, unit_of
 from kan_kernels.workflow.search.pool import OutOfTime, Pool, Rules
@@ -145,10 +146,13 @@ def _search(pool: Pool, judge: Judge, networks: Networks, show: Callable[[str], 
         for stage in stages(pool, judge.train, networks):
             best = pool.best
             show(f"{stage}, error {best.error:.1e}")
-            if best is not checked and (best.error < _PRECISE or stage == MAY_STOP):
+            convincing = best.error < (100 * _PRECISE if best.skeleton <= 7 else _PRECISE)
+            if best is not checked and (convincing or stage == MAY_STOP):
                 checked = best
                 refitted = judge.measure(polish(best.tree, judge.train).tree)
                 if refitted.leaves_only_noise and _matches(refitted, networks):
+                    if pool.is_solved and len(pool.target.x) > 1:
+                        reread(pool)
                     break
             pool.rules.tick()
     except OutOfTime:

@@ -37,9 +37,9 @@ def improve(pool: Pool, terms: Terms, rounds: int) -> None:
 def challenge_best(pool: Pool, terms: Terms) -> None:
     """Under noise, a look-alike function can fit as well as the right, simpler one."""
     best = pool.best
-    if trees.outline(best.tree) not in pool.expanded:
-        pool.expanded[trees.outline(best.tree)] = best.error
-        for tree in _changes(pool, terms, best):
+    if best.error > 1e-4 and trees.outline(best.tree) not in pool.challenged:
+        pool.challenged.add(trees.outline(best.tree))
+        for tree in _changes(pool, terms, best, swaps=6):
             pool.rules.tick()
             pool.offer(tree, steps=10)
 
@@ -50,7 +50,7 @@ def _next(pool: Pool) -> Entry | None:
         limit = _SKELETON_LIMITS[pool.turns % len(_SKELETON_LIMITS)]
         pool.turns += 1
         while waiting := [
-            (math.log10(entry.error + 1e-30) + 0.12 * entry.skeleton, key)
+            (math.log10(entry.error + 1e-30) + (0.13, 0.06)[pool.turns % 2] * entry.skeleton, key)
             for key, entry in pool.entries.items()
             if entry.skeleton <= limit and entry.error < 0.7 * pool.expanded.get(key, math.inf)
         ]:
@@ -70,7 +70,7 @@ def _next(pool: Pool) -> Entry | None:
     return None
 
 
-def _changes(pool: Pool, terms: Terms, entry: Entry) -> Iterator[Tree]:
+def _changes(pool: Pool, terms: Terms, entry: Entry, swaps: int = 2) -> Iterator[Tree]:
     tree, (x, y) = loosened(entry.tree), pool.target
     tree = _free_powers(tree, x) if entry.skeleton <= _SHORT else tree
     linearisation = Linearisation(tree, pool.target)
@@ -88,7 +88,7 @@ def _changes(pool: Pool, terms: Terms, entry: Entry) -> Iterator[Tree]:
         whole = squares @ np.square(reach)
         lengths = np.maximum(whole - np.square(products[:, 1:]).sum(1), 1e-9 * whole + 1e-300)
         left = np.maximum(1 - np.square(products[:, 0]) / lengths / total, 1e-8)
-        costs = 0.5 * np.log10(left) + 0.02 * terms.sizes
+        costs = 0.5 * np.log10(left) + (0.02, 0.007)[pool.turns % 2] * terms.sizes
         for place, index in enumerate(np.argsort(costs, kind="stable")[:3]):
             amount = products[index, 0] / lengths[index] / terms.scales[index]
             options.append((costs[index] + 0.1 * place, path, scales, int(index), amount))
@@ -97,7 +97,7 @@ def _changes(pool: Pool, terms: Terms, entry: Entry) -> Iterator[Tree]:
     for rank, (_, path, scales, index, amount) in enumerate(sorted(options)[:_TRIALS]):
         for new in _variants(parts[path], terms.trees[index], amount, scales, rank < 3, x):
             yield trees.replace(tree, path, new)
-    yield from _swaps(pool, tree, influences, misses)
+    yield from _swaps(pool, tree, influences, misses, swaps)
 
 
 def _free_powers(tree: Tree, x: Array) -> Tree:
@@ -148,7 +148,9 @@ def _variants(
         yield mul(part, call("exp", mul(free(amount), term)))
 
 
-def _swaps(pool: Pool, tree: Tree, influences: dict[Path, Array], misses: Array) -> Iterator[Tree]:
+def _swaps(
+    pool: Pool, tree: Tree, influences: dict[Path, Array], misses: Array, most: int
+) -> Iterator[Tree]:
     """Put the library's best curve around the formula, or in place of one factor's function."""
     x, y = pool.target
     if tree.is_number:
@@ -166,7 +168,7 @@ def _swaps(pool: Pool, tree: Tree, influences: dict[Path, Array], misses: Array)
                 options.append(((*path, index), factor, inside))
                 influences[(*path, index)] = _influence(tree, (*path, index), factor, x, y - misses)
     options.sort(key=lambda option: -_unexplained(x, option[2], influences[option[0]], misses))
-    for path, part, argument in options[:2]:
+    for path, part, argument in options[:most]:
         influence = influences[path]
         weights = np.square(influence) + 1e-4 * np.square(influence).mean() + 1e-300
         wanted = trees.evaluate(part, x) + misses * influence / weights

@@ -62,6 +62,7 @@ class Pool:
         self.entries: dict[str, Entry] = {}
         self.expanded: dict[str, float] = {}
         self.reread_at = math.inf
+        self.challenged: set[str] = set()
         self.turns = 0
         self.offer(trees.free(target.y.mean()))
 

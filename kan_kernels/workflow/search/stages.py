@@ -9,6 +9,7 @@ from kan_kernels.workflow.search.curves import (
     composed_curves,
     library_curves,
     reread,
+    reread_around_sums,
     search_products,
 )
 from kan_kernels.workflow.search.moves import challenge_best, improve
@@ -30,7 +31,10 @@ def stages(pool: Pool, train: Target, networks: kans.Networks) -> Iterator[str]:
     def improving(rounds: int) -> Iterator[str]:
         for _ in range(rounds):
             yield "shortening"
-            reread(pool)
+            if several and pool.best.error < min(0.02, pool.reread_at / 10):
+                pool.reread_at = pool.best.error
+                reread(pool)
+                reread_around_sums(pool)
             yield "improving"
             improve(pool, shaped(), 1)
         challenge_best(pool, shaped())
@@ -83,14 +87,14 @@ def stages(pool: Pool, train: Target, networks: kans.Networks) -> Iterator[str]:
         yield "sums of functions"
         ratios.search_ratios(pool, mixed if common else monomials, outer, True, 4 if common else 3)
         yield "sums of functions"
-    yield from improving(7)
+    yield from improving(10)
     yield MAY_STOP
     if several:
         search_products(pool, train, effort=3)
         yield MAY_STOP
         for shape in (kans.TWO_NESTED, kans.PRODUCT, kans.DEEP, kans.SUM_AND_PRODUCT):
             yield from reading(shape)
-            yield from improving(5)
+            yield from improving(7)
             yield MAY_STOP
     for _ in range(_LAST_ROUNDS):
         yield from improving(7)

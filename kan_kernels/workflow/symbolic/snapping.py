@@ -165,7 +165,7 @@ def plainest(fit: Fit, target: Target, allowed: Allowance, rewriter: Rewriter) -
         tree = _without_abs(rewriter.through_sympy(best.tree, _roots_taken), rewriter.x)
         if trees.size(tree) < trees.size(best.tree) and target.error(tree) <= allowed(best.error):
             best = Fit(rewriter.through_sympy(tree), target.error(tree))
-    for change in (_expanded, _collected, _without_squared_waves):
+    for change in (_expanded, _collected, sympy.expand_log, _without_squared_waves):
         tree = rewriter.through_sympy(best.tree, change)
         if tree != best.tree and trees.size(tree) < 2 * trees.size(best.tree):
             other = snap(polish(tree, target, steps=3), target, allowed, rewriter)
@@ -249,7 +249,6 @@ def _collected(expression: Any) -> Any:
         sympy.powsimp(expression),
     ]
     forms.append(sympy.factor_terms(sympy.together(expression, deep=True)))
-    forms.append(sympy.expand_log(expression))
     if not expression.has(sympy.Float) and sympy.count_ops(expression) < 25:
         forms.append(sympy.factor(expression))
     return min([expression, *forms], key=sympy.count_ops)
