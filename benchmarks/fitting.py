@@ -30,7 +30,7 @@ def refining(library: Library, seed: int) -> dict[str, Any]:
     model, errors = library.model([2, 1, 1], grid=GRIDS[0], seed=seed), []
     for grid in GRIDS:
         model = model.refine(grid) if errors else model
-        library.fit(model, data, 200)
+        library.fit(model, data, 50)
         errors.append(held_out_rmse(model, data))
     order = np.polyfit(np.log(GRIDS[1:]), np.log(errors[1:]), 1)[0]
     return {"rmse": errors[-1], "by_grid": errors, "order": order, "met": errors[-1] < 2e-6}
@@ -97,7 +97,7 @@ def five_peaks(library: Library, seed: int) -> dict[str, Any]:
     for centre in centres:
         data = labelled("train", centre + torch.linspace(-0.2, 0.2, 200))
         data |= labelled("test", torch.linspace(-0.9995, 0.9995, 1000))
-        library.fit(model, data, 100, update_grid=False)
+        library.fit(model, data, 20, update_grid=False)
     error = held_out_rmse(model, data)
     return {"rmse": error, "met": error < 4.5e-6}
 

@@ -79,6 +79,14 @@ def library_search() -> list[dict[str, Any]]:
     return [timed(lambda edge: {"name": model.suggest_symbolic(*edge).name}, e) for e in edges]
 
 
+def plotting() -> list[dict[str, Any]]:
+    def draw() -> dict[str, Any]:
+        kk.KAN([4, 9, 3], seed=0).plot().savefig("network.png")
+        return {}
+
+    return [timed(draw) for _ in range(5)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
@@ -95,6 +103,7 @@ def main() -> None:
         "exp_sin, noise 0.05": [recover(EXP_SIN, square, seed, 0.05) for seed in seeds],
         "exp_sin, pykan": [timed(steered_pykan, seed) for seed in seeds[: options.peer_seeds]],
         "library search for one edge": library_search(),
+        "plot of [4, 9, 3], saved as PNG": plotting(),
         "twenty formulas": [{"name": name} | recover(*task, 0) for name, task in FORMULAS.items()],
     }
     for run in results["exp_sin, noise 0.05"]:
