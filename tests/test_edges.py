@@ -15,7 +15,7 @@ from tests.cases import DTYPES, make_inputs
 
 both_outsides = pytest.mark.parametrize("outside", ["linear", "taper"])
 # Kernels differ by batch and width: one shape for each family.
-each_regime = pytest.mark.parametrize("shape", [(3, 4, 19), (70, 3, 2), (70, 3, 37)], ids=str)
+each_regime = pytest.mark.parametrize("shape", [(2, 4, 19), (70, 3, 2), (70, 3, 37)], ids=str)
 
 
 def check(target, inputs, order=1, **options):
@@ -93,7 +93,7 @@ def test_random_shapes_and_options(target):
 @each_regime
 @pytest.mark.parametrize("degree", [1, 3])
 def test_derivatives_to_the_fourth_order(target, degree, shape, outside):
-    if target.is_interpreted and shape != (3, 4, 19):
+    if target.is_interpreted and shape != (2, 4, 19):
         pytest.skip("too slow in the interpreter")
     inputs = make_inputs(*shape, 4, degree, "uneven", torch.float64, target.device)
     check(target, inputs, order=3 if target.is_interpreted else 4, outside=outside)
@@ -187,3 +187,13 @@ def test_backward_keeps_only_the_inputs(backend):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         kan_linear(*inputs)
     assert {tensor.data_ptr() for tensor in saved} == {tensor.data_ptr() for tensor in inputs}
+
+
+@both_outsides
+@pytest.mark.parametrize("degree", [1, 2, 5])
+def test_single_samples_equal_their_rows_in_a_batch(target, degree, outside):
+    x, *rest = make_inputs(40, 21, 5, 6, degree, "repeated", torch.float64, target.device)
+    x = torch.cat([3 * x[:3], rest[0].T[::4], x])
+    expected = kan_linear(x, *rest, outside=outside)
+    for row in range(2 if target.is_interpreted else 8):
+        torch.testing.assert_close(kan_linear(x[row], *rest, outside=outside), expected[row])

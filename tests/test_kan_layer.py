@@ -147,12 +147,20 @@ def test_replace_linear_keeps_ties_and_reports_what_it_cannot_replace():
     torch.testing.assert_close(model(tokens), expected)
 
 
-@pytest.mark.parametrize("where", ["1", lambda name, linear: linear.out_features == 4])
+@pytest.mark.parametrize("where", ["1", ["7", "1*"], lambda name, linear: linear.out_features == 4])
 def test_replace_linear_selects(where):
     model = kk.replace_linear(nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4)), where)
     assert [type(module) for module in model] == [nn.Linear, kk.FusedKANLayer]
     with pytest.raises(TypeError, match="its parent must call it"):
         nn.functional.linear(torch.zeros(3), model[1].weight)
+    with pytest.raises(AttributeError, match="its parent must call it.*weight.shape"):
+        model[1].weight.shape  # noqa: B018
+    assert copy.deepcopy(model).double()[1].weight.dtype is torch.float64
+
+
+def test_replace_linear_reports_a_selected_layer_that_is_never_called():
+    with pytest.warns(UserWarning, match=r"out_proj \(its parent never calls it"):
+        kk.replace_linear(nn.MultiheadAttention(8, 2), "out_proj")
 
 
 def test_a_failed_replacement_changes_nothing():

@@ -166,17 +166,27 @@ void forward_few(const Layer<T>& layer, const Stored* coefficients, const T* bia
   const int64_t out = layer.out, tile = round_up(min(all_samples.size(), kSamples), L);
   const TileReader<T> reader(layer, tile, {0, layer.in}, true, false);
   const int64_t record_size = reader.record_size(), width = round_up(outputs.size(), L);
-  Buffer<T> records(tile / L * record_size), sums(min(all_samples.size(), kSamples) * width);
+  // The fewest samples leave lanes empty: then those are better filled with inputs.
+  const bool across =
+      layer.options.basis != kGaussian && 2 * all_samples.size() <= min(layer.in, L);
+  Buffer<T> records((across ? all_samples.size() : tile / L) * record_size);
+  Buffer<T> sums(min(all_samples.size(), kSamples) * width);
 
   all_samples.in_pieces(tile, 1, [&](Range samples) {
     for (int64_t i = 0; i < layer.in; ++i) {
-      reader.read(samples, i, records.get(), record_size);
+      if (!across) reader.read(samples, i, records.get(), record_size);
+      for (int64_t b = 0; across && i % L == 0 && b < samples.size(); ++b) {
+        const int64_t at = (samples.begin + b) * layer.in + i;
+        reader.write_across(layer.knots + i * layer.knot_count, layer.x + at,
+                            layer.factor ? layer.factor + at : nullptr, layer.in - i,
+                            &records[b * record_size]);
+      }
       const bool starts_group = i % kGroup == 0,
                  ends_group = (i + 1) % kGroup == 0 || i + 1 == layer.in;
       const T* scale = layer.scale ? layer.scale + i * out : nullptr;
       const T* base_weight = layer.base_weight ? layer.base_weight + i * out : nullptr;
       for (int64_t b = 0; b < samples.size(); ++b) {
-        const T* record = &records[b / L * record_size + b % L];
+        const T* record = &records[across ? b * record_size + i % L : b / L * record_size + b % L];
         const Stored* rows = coefficients + (i * layer.count + window_start(record)) * out;
         T *sum = &sums[b * width], *row = y + (samples.begin + b) * out;
         const auto add_edges = [&](const int window, int64_t o,

@@ -24,6 +24,24 @@ struct Knots : VectorMath<T> {
   KAN_INLINE Value operator()(Index i, int offset) const { return table(i, padding + offset); }
 };
 
+// Each lane reads the knots of another input, where they lie.
+template <class T>
+struct KnotsAcross {
+  using Scalar = T;
+  using Value = Vec<T>;
+  using Index = IntVec<T>;
+
+  int count;
+  const T* knots;
+  Index starts;
+
+  KAN_INLINE Value at(int i) const { return gather(knots + i, starts); }
+  KAN_INLINE Value operator()(Index i, int offset) const {
+    i += offset;
+    return gather(knots, starts + (i < 0 ? 0 : i >= count ? count - 1 : i));
+  }
+};
+
 template <class T>
 struct Job {
   const T* x;
@@ -36,8 +54,8 @@ struct Job {
 };
 
 // Leaves each sample's interval where its window's start will be.
-template <class T, int Pairs>
-void find_all(const Knots<T, Pairs> knots, int margin, const Job<T> job) {
+template <class T, class Knots>
+void find_all(const Knots knots, int margin, const Job<T> job) {
   const auto find = [&](int64_t first, auto size) __attribute__((always_inline)) {
     constexpr int at_once = size;
     Vec<T> inner[at_once];
@@ -57,8 +75,8 @@ void find_all(const Knots<T, Pairs> knots, int margin, const Job<T> job) {
 }
 
 // `Common` fixes the options at those of a first-order training step or of inference.
-template <class T, int Degree, bool Common, int Pairs>
-void write_bsplines(const Knots<T, Pairs> knots, bool linear, const Job<T> job) {
+template <class T, int Degree, bool Common, class Knots>
+void write_bsplines(const Knots knots, bool linear, const Job<T> job) {
   constexpr int L = kLanes<T>;
   if (Common) linear = true;
   for (int64_t v = 0; v < job.vectors; ++v) {
@@ -66,7 +84,7 @@ void write_bsplines(const Knots<T, Pairs> knots, bool linear, const Job<T> job) 
     const Vec<T> x = load(job.x + v * L);
     const IntVec<T> interval = window_starts(record);
     const Vec<T> inner = clamp_to_grid(knots, linear ? Degree : 0, x);
-    const Bspline<Degree, Knots<T, Pairs>> spline(knots, linear, x, inner, interval);
+    const Bspline<Degree, Knots> spline(knots, linear, x, inner, interval);
     Vec<T> values[2][Degree + 1];
     if (Common && job.sets == 2) {  // in one block, so that the two share their lower degrees
       spline.evaluate(0, values[0]);
@@ -148,6 +166,31 @@ void write_base(int64_t activation, int window, const Job<T> job) {
   write(std::integral_constant<int, kSilu>{}, std::integral_constant<int, 0>{});
 }
 
+template <class T, class Knots>
+void write_splines(const Knots& knots, const EdgeOptions& options, const Job<T>& job) {
+  const bool linear = options.basis == kLinearSpline;
+  find_all(knots, linear ? options.degree : 0, job);
+  with_constant<1, kMaxDegree>(options.degree, [&](auto degree) {
+    if (linear && job.derivative == 0) return write_bsplines<T, degree, true>(knots, true, job);
+    write_bsplines<T, degree, false>(knots, linear, job);
+  });
+}
+
+// What follows the basis, whichever way it was written.
+template <class T>
+void finish(const BasisShape<T>& shape, const T* factor, const Job<T>& job) {
+  constexpr int L = kLanes<T>;
+  if (shape.options.basis == kTaperedSpline)
+    slide_windows<T>(shape.window, shape.count - shape.window, job);
+  if (shape.has_base) write_base(shape.options.activation, shape.window, job);
+  for (int64_t v = 0; factor && v < job.vectors; ++v) {
+    const Vec<T> times = load(factor + v * L);
+    T* values = job.records + v * job.stride + L;
+    for (int64_t at = 0; at < job.sets * job.set_size; at += L)
+      store(values + at, load(values + at) * times);
+  }
+}
+
 }  // namespace
 
 template <class T>
@@ -174,23 +217,30 @@ void Recorder<T>::write(const T* knots, const T* x, const T* factor, int64_t sam
   with_table_pairs<T>(count + 2 * padding, [&](auto pairs) {
     const Knots<T, pairs> table(padded, count, padding);
     if (options.basis == kGaussian) return write_gaussians(table, shape_.window, job);
-    const bool linear = options.basis == kLinearSpline;
-    find_all(table, linear ? options.degree : 0, job);
-    with_constant<1, kMaxDegree>(options.degree, [&](auto degree) {
-      if (linear && job.derivative == 0) return write_bsplines<T, degree, true>(table, true, job);
-      write_bsplines<T, degree, false>(table, linear, job);
-    });
+    write_splines(table, options, job);
   });
-  if (options.basis == kTaperedSpline)
-    slide_windows<T>(shape_.window, shape_.count - shape_.window, job);
-  if (shape_.has_base) write_base(options.activation, shape_.window, job);
+  finish(shape_, factor, job);
+}
 
-  for (int64_t v = 0; factor && v < job.vectors; ++v) {
-    const Vec<T> times = load(factor + v * L);
-    T* values = records + v * stride + L;
-    for (int64_t at = 0; at < job.sets * job.set_size; at += L)
-      store(values + at, load(values + at) * times);
-  }
+template <class T>
+void Recorder<T>::write_across(const T* knots, const T* x, const T* factor, int64_t inputs,
+                               T* record) const {
+  constexpr int L = kLanes<T>;
+  T padded[2 * L];
+  store(padded, load(x, inputs));
+  if (factor) store(padded + L, load(factor, inputs));
+  const Job<T> job{padded,
+                   1,
+                   record,
+                   0,
+                   shape_.terms * L,
+                   values_ + slopes_,
+                   int(shape_.options.derivative + !values_)};
+  const IntVec<T> lanes =
+      lane_numbers<T>(std::make_integer_sequence<int, L>{}) & first_lanes<T>(min(inputs, L));
+  const int count = shape_.knot_count;
+  write_splines(KnotsAcross<T>{count, knots, lanes * count}, shape_.options, job);
+  finish(shape_, factor ? padded + L : nullptr, job);
 }
 
 template class Recorder<float>;

@@ -20,8 +20,10 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
     """Whether the tensors hold real memory and nothing needs to see the call in the dispatcher."""
     try:
         for tensor in tensors:
+            if tensor is None:
+                continue
             # Autograd's symbolic zeros have a null address, and batched tensors have none.
-            if tensor is not None and not (type(tensor) in _PLAIN_TYPES and tensor.data_ptr()):
+            if type(tensor) not in _PLAIN_TYPES or not tensor.data_ptr() or tensor.is_neg():
                 return False
     except RuntimeError:
         return False

@@ -66,17 +66,27 @@ class NoWeight:
     the splines, unless the object defines `__torch_function__`. Computing with it is an error.
     """
 
+    _WHY = (
+        "a kan_kernels layer has no weight matrix, so its parent must call it rather than compute "
+        "with its .weight; keep an nn.Linear in this place"
+    )
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.parameters = layer._parameters  # holding the layer would make a cycle
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("dtype", "device") and self.parameters:  # models read these to cast their input
+            return getattr(next(iter(self.parameters.values())), name)
+        raise AttributeError(f"{self._WHY} (it asked for .weight.{name})")
+
     @classmethod
     def __torch_function__(cls, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise TypeError(
-            "a kan_kernels layer has no weight matrix, so its parent must call it rather than "
-            "compute with its .weight; keep an nn.Linear in this place"
-        )
+        raise TypeError(cls._WHY)
 
 
 def _stop_fast_path(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, nn.TransformerEncoderLayer) and isinstance(child, FusedLayer):
-        vars(child)["weight"] = NoWeight()
+        vars(child)["weight"] = NoWeight(child)
         if not hasattr(child, "bias"):
             vars(child)["bias"] = None
 

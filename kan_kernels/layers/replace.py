@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -18,13 +18,15 @@ _WEIGHT_READERS = ("MultiheadAttention", "LinearCrossEntropyLoss")
 
 
 def replace_linear(
-    model: Model, where: str | Callable[[str, nn.Linear], bool] | None = None, **options: Any
+    model: Model,
+    where: str | Sequence[str] | Callable[[str, nn.Linear], bool] | None = None,
+    **options: Any,
 ) -> Model:
     """Replace `nn.Linear` layers in place with `FusedKANLayer.from_linear(linear, **options)`.
 
-    `where` selects them: a pattern for the dotted name such as `"*.mlp.*"`, or a function of the
-    name and the layer. A selected layer whose behaviour could not be kept stays as it is, and a
-    warning says why. Build the optimiser afterwards. Returns `model`.
+    `where` selects them: a pattern for the dotted name such as `"*.mlp.*"`, a list of those, or a
+    function of the name and the layer. A selected layer whose behaviour could not be kept stays as
+    it is, and a warning says why. Build the optimiser afterwards. Returns `model`.
     """
     if isinstance(model, nn.Linear):
         raise TypeError("model is itself an nn.Linear: use FusedKANLayer.from_linear")
@@ -46,6 +48,8 @@ def replace_linear(
     for linear in selected:  # build them all first, so that an error changes nothing
         parents = [model.get_submodule(name.rpartition(".")[0]) for name in names[linear]]
         if any(kind.__name__ in _WEIGHT_READERS for each in parents for kind in type(each).mro()):
+            if where is not None:
+                kept.append(f"{names[linear][0]} (its parent never calls it)")
             continue
         reason = _reason_to_keep(linear, owners)
         if reason:
@@ -56,16 +60,16 @@ def replace_linear(
         warnings.warn(f"replace_linear kept {', '.join(kept)}", stacklevel=2)
 
     for linear, layer in layers.items():
-        vars(layer)["weight"] = NoWeight()
+        vars(layer)["weight"] = NoWeight(layer)
         for name in names[linear]:
             model.set_submodule(name, layer)
     return model
 
 
 def _selects(where: Any, name: str, linear: nn.Linear) -> bool:
-    if isinstance(where, str):
-        return fnmatchcase(name, where)
-    return where is None or bool(where(name, linear))
+    if where is None or callable(where):
+        return where is None or bool(where(name, linear))
+    return any(fnmatchcase(name, each) for each in ([where] if isinstance(where, str) else where))
 
 
 def _reason_to_keep(linear: nn.Linear, owners: dict[nn.Parameter, list[str]]) -> str | None:

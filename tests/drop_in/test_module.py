@@ -32,6 +32,11 @@ def test_nested_tensors(make, layout):
     torch.testing.assert_close(list(y.unbind()), [layer(part) for part in parts])
 
 
+def test_a_lazily_negated_input(make):
+    layer, x = make(1, 3), torch.tensor([[0.3 + 0.7j]]).conj().imag
+    assert torch.equal(layer(x), layer(torch.tensor([[-0.7]])))
+
+
 def test_bad_input_is_named(make):
     layer = make(2, 3)
     with pytest.raises(ValueError, match=r"must have 2 features.*\(4, 3\)"):
