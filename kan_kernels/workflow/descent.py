@@ -1,9 +1,10 @@
 """Adam and L-BFGS for any module."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor, nn
 
 from kan_kernels.layers.base import positive_int
 from kan_kernels.workflow.data import Split, read_dataset, seeded
-from kan_kernels.workflow.loop import History, Metric, Step, run_steps
+from kan_kernels.workflow.loop import History, Metric, Snapshots, Step, evaluate, run_steps
 from kan_kernels.workflow.losses import Loss, LossFunction
 
 _LBFGS_WORK = 2e7  # rows × parameters, up to which full batches beat mini-batches
 _BATCH = 256
+_LEAST_ROWS_TO_HOLD_OUT = 50
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Plan:
     steps: int
     lr: float
     batch: int
+    iterations: int = 20  # in a step of L-BFGS, as in pykan
+    is_open: bool = False  # whether the user left both the optimiser and the steps to us
 
 
 def make_plan(
@@ -39,12 +43,21 @@ def make_plan(
         raise ValueError(f"lr must be a positive number, got {lr!r}")
     if batch is not None:
         batch = rows if batch == -1 else min(rows, positive_int("batch", batch))
+    is_open = opt == "auto" and steps is None
     if opt == "auto":
         opt = "LBFGS" if rows * size <= _LBFGS_WORK and batch in (None, rows) else "Adam"
     batch = batch or (min(rows, _BATCH) if opt == "Adam" else rows)
+    iterations = 4 if is_open else 20  # short steps let a rehearsal find where to stop
     if steps is None:
-        steps = max(1000, 10 * rows // batch) if opt == "Adam" else 50 if opt == "LBFGS" else 200
-    return Plan(opt, positive_int("steps", steps, 0), lr or (1e-2 if opt == "Adam" else 1), batch)
+        steps = (
+            max(1000, 10 * rows // batch)
+            if opt == "Adam"
+            else 1000 // iterations
+            if opt == "LBFGS"
+            else 200
+        )
+    lr = lr or (1e-2 if opt == "Adam" else 1)
+    return Plan(opt, positive_int("steps", steps, 0), lr, batch, iterations, is_open)
 
 
 def optimiser_name(opt: str, known: Sequence[str]) -> str:
@@ -82,9 +95,39 @@ def fit_module(
     def all_steps() -> Iterator[Step]:
         if prepare is not None:
             prepare(loss)
-        yield from Descent(module, loss, plan, seeded(seed)).steps()
+        yield from validated_steps(
+            lambda loss, plan: Descent(module, loss, plan, seeded(seed)), loss, plan
+        )
 
     return run_steps(module, loss, all_steps(), plan.steps, metrics, progress)
+
+
+def validated_steps(
+    start: Callable[[Loss, Plan], "Descent"], loss: Loss, plan: Plan
+) -> Iterator[Step]:
+    """With an open plan, first rehearse on most rows, to see when the rest stop gaining.
+
+    A custom loss is never given a part of the rows unasked, as it may depend on their number.
+    """
+    train = loss.data.train
+    if plan.is_open and loss.kind != "custom" and len(train.x) >= _LEAST_ROWS_TO_HOLD_OUT:
+        order = torch.randperm(len(train.x), generator=seeded(0)).to(train.x.device)
+        count = min(len(order) // 5, 2048)
+        held_out, rest = train.rows(order[:count]), copy.copy(loss)
+        rest.data = loss.data._replace(train=train.rows(order[count:]))
+        rehearsal = start(rest, replace(plan, batch=min(plan.batch, len(order) - count)))
+        initial = Snapshots(rehearsal.module)
+        period = max(1, plan.steps // 100) if plan.opt == "Adam" else 1
+        lowest, best = math.inf, plan.steps
+        for index, _ in zip(range(1, plan.steps + 1), rehearsal.steps(), strict=False):
+            if index % period == 0:
+                if (value := evaluate(rehearsal.module, loss, held_out)) < lowest:
+                    lowest, best = value, index
+                elif index >= 2 * best + 20 * period:
+                    break
+        initial.restore()
+        plan = replace(plan, steps=best)
+    return itertools.islice(start(loss, plan).steps(), plan.steps)
 
 
 class Descent:
@@ -124,7 +167,6 @@ class Descent:
             yield Step(self.penalty, self.loss.reported(output, batch.y), plan.batch)
 
     def _lbfgs(self) -> Iterator[Step]:
-        """A step is up to 20 iterations, as in pykan."""
         full_batch = self.plan.batch == len(self.loss.data.train.x)
         optimiser, unit, value = None, 1.0, math.inf
         for index, batch in enumerate(self._batches()):
@@ -136,6 +178,8 @@ class Descent:
                 optimiser = torch.optim.LBFGS(
                     self.weights,
                     self.plan.lr,
+                    max_iter=self.plan.iterations,
+                    max_eval=self.plan.iterations + 5,
                     history_size=20,
                     tolerance_grad=0,
                     tolerance_change=1e-14,

@@ -11,7 +11,7 @@ from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.stack import KANStack, Sample
 from kan_kernels.workflow import starts
 from kan_kernels.workflow.data import Split, bounded_rows, read_dataset, seeded
-from kan_kernels.workflow.descent import make_plan, optimiser_name
+from kan_kernels.workflow.descent import make_plan, optimiser_name, validated_steps
 from kan_kernels.workflow.loop import History, Metric, Step, run_steps
 from kan_kernels.workflow.losses import Loss, LossFunction
 from kan_kernels.workflow.marquardt import Marquardt
@@ -92,7 +92,12 @@ def fit(
             _meet_data(stack, loss, kept)
         check_defined(stack, kept.x)
         if plan.opt != "LM":
-            yield from StackDescent(stack, loss, plan, generator, sparsity, updates).steps()
+            plan.is_open &= not lamb  # stopping early would leave the network dense
+            yield from validated_steps(
+                lambda loss, plan: StackDescent(stack, loss, plan, generator, sparsity, updates),
+                loss,
+                plan,
+            )
             return
         problem = Problem(
             Split(stack.used_columns(train.x).double(), loss.dense_labels(train.y)),

@@ -46,7 +46,7 @@ def run_steps(
         raise ValueError(f"display_metrics names {sorted(unknown)}, but there are {list(history)}")
 
     was_training = [(part, part.training) for part in module.modules()]
-    good = _Snapshots(module)
+    good = Snapshots(module)
     failed = batched = False
     try:
         with tqdm(total=count, disable=not progress) as bar:
@@ -119,7 +119,7 @@ def _name_metrics(metrics: Sequence[Metric] | None, history: History) -> dict[st
     return named
 
 
-class _Snapshots:
+class Snapshots:
     """A mini-batch's loss is taken before its step, so it only proves the state before that."""
 
     def __init__(self, module: nn.Module) -> None:

@@ -291,6 +291,16 @@ def test_the_sample_is_bounded_and_holds_the_extremes():
     assert torch.equal(model.sample.x.amax(0), x.amax(0))
 
 
+def test_the_default_stops_gradient_descent_before_it_learns_the_noise():
+    x = torch.randn(500, 10)
+    y, errors = x[:, :1] + torch.randn(500, 1), []
+    for steps in (None, 15):
+        module = nn.Sequential(nn.Linear(10, 30), nn.Tanh(), nn.Linear(30, 1))
+        fit_module(module, 10, 1, x[:300], y[:300], steps=steps, **QUIET)
+        errors.append(rmse(module, x[300:], y[300:]))
+    assert errors[0] < 1.25 < 1.5 < errors[1]
+
+
 def test_any_module_can_be_fitted():
     x = np.random.default_rng(0).normal(size=(50, 3))
     assert fit_module(nn.Linear(3, 1), 3, 1, x, x.sum(1), steps=2, **QUIET)["train_loss"][-1] < 1e-4

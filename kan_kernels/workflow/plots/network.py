@@ -218,5 +218,6 @@ class _Drawing(NamedTuple):
             sheet.figures(corner + (-0.03, height - 0.08), top, 1, ink)
         if function := self.block.function_on(source, target):
             place = centre + (-_BOX[0] / 2, _BOX[1] / 2 + 0.02)
-            options = {"color": canvas.SYMBOLIC_COLOUR, "ha": "left", "va": "bottom"}
+            options: dict[str, Any] = {"color": canvas.SYMBOLIC_COLOUR, "va": "bottom"}
+            options["bbox"] = {"color": "w", "pad": 0}
             sheet.texts.append((place, canvas.text(function.name), 9, options))
