@@ -1,12 +1,15 @@
 """How much each edge, node and feature matters to the outputs."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kan_kernels.layers.stack import KANStack
-from kan_kernels.workflow.data import points_for
+from kan_kernels.workflow.data import points_for, seeded
+
+_SHUFFLED_ROWS = 512
 
 
 class Importance(NamedTuple):
@@ -23,6 +26,7 @@ def importance(stack: KANStack, x: Any = None) -> Importance:
 
     An edge scores `score(sum) · std(edge) / std(sum)`, and a node the total of its outgoing
     edges. A product's factor scores what the product would lose if that factor were constant.
+    With hidden levels, each input's edges are then scaled to the effect of shuffling that input.
     """
     values = stack.activations(points_for(stack, x))
     if not all(value.isfinite().all() for value in values):
@@ -45,9 +49,34 @@ def importance(stack: KANStack, x: Any = None) -> Importance:
         noise = 4 * torch.finfo(stack.dtype).eps * sums.abs().amax(0)
         edges.insert(0, (sum_scores * spreads / total).where(total > noise, 0))
         nodes.insert(0, edges[0].sum(1))
+    if len(stack.layers) > 1:
+        shuffled = _shuffling_scores(stack, values, nodes[-1])
+        factors = shuffled / nodes[0]
+        edges[0] = edges[0] * factors.where(factors.isfinite(), 1)[:, None]
+        nodes[0] = edges[0].sum(1)
     features = nodes[0].new_zeros(stack.in_features)
     features[stack.input_id] = nodes[0]
     return Importance(edges, nodes, features)
+
+
+def _shuffling_scores(stack: KANStack, values: list[Tensor], weights: Tensor) -> Tensor:
+    """How far the outputs move when one input is shuffled among the rows.
+
+    Spreads alone mislead here: a 0/1 input can split a hidden node into two far clusters that the
+    next layer treats alike.
+    """
+    first, *rest = stack.blocks
+    rows = torch.randperm(len(values[0]), generator=seeded(0))[:_SHUFFLED_ROWS].to(stack.device)
+    x, output = values[0][rows], values[-1][rows].to(weights)
+    sums, spreads = first.sums(x), output.std(0, correction=0)
+    changes = []
+    for source in range(first.in_features):
+        own = first.edge_values(source, x[:, source])
+        hidden = first.nodes(sums + (own.roll(1, 0) - own).to(sums))
+        for block in rest:
+            hidden = block(hidden)
+        changes.append((hidden - output).std(0, correction=0))
+    return torch.stack(changes) @ (weights / (math.sqrt(2) * spreads)).where(spreads > 0, 0)
 
 
 def _factor_shares(factors: Tensor) -> Tensor:

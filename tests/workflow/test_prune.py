@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kan_kernels import KAN
+from kan_kernels.layers.library import LIBRARY
 from tests.workflow.helpers import (
     QUIET,
     dataset,
@@ -66,6 +67,19 @@ def test_scores_are_shares_of_the_spread():
     assert (smaller.input_id, model.input_id) == ([0, 2], [0, 1, 2])
     assert held_out_rmse(smaller, data) < 1e-6
     assert smaller.prune_input(active_inputs=[2]).feature_score.tolist() == pytest.approx([0, 0, 1])
+
+
+def test_a_flag_that_only_splits_a_hidden_node_is_not_important():
+    x = torch.rand(400, 2).double()
+    x[:, 1] = x[:, 1].round()
+    model, edges = (
+        model64([2, 1, 1]),
+        [(0, 0, 0, "x", 1), (0, 1, 0, "x", 8 * torch.pi), (1, 0, 0, "sin", 1)],
+    )
+    for level, i, j, name, c in edges:
+        affine = torch.tensor([1, 0, c, 0], dtype=torch.float64)
+        model.blocks[level].set_edge(i, j, (LIBRARY[name], affine))
+    assert model.attribute(x).features.tolist() == pytest.approx([1, 0], abs=0.1)
 
 
 def test_a_constant_node_moves_into_a_bias():

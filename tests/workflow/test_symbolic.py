@@ -190,5 +190,13 @@ def test_a_poor_match_stays_a_spline():
     assert not model.blocks[0].symbolic.edges
 
 
+def test_float32_refuses_a_formula_that_it_cannot_hold():
+    t, model = np.linspace(0, 1000, 100), kk.KAN([1, 1], 10, seed=0)
+    model.fit(t + 1.7e9, np.sin(t / 200), **QUIET)
+    with pytest.raises(ValueError, match=r"model.double\(\)"):
+        model.auto_symbolic()
+    assert model.double().fix_symbolic(0, 0, 0, "sin") > 0.9999
+
+
 def test_ex_round():
     assert kk.ex_round(1.23456 * X + 1e-9 * Y, 2) == 1.23 * X

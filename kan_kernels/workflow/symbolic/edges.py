@@ -183,6 +183,28 @@ def _ranked(
     return sorted(curves, key=lambda curve: math.floor(20 * (curve.score(simplicity) - best)))
 
 
+def _check_precision(
+    stack: KANStack,
+    edge: tuple[int, int, int],
+    x: Tensor,
+    function: SymbolicFunction,
+    affine: Tensor,
+) -> None:
+    """The four numbers are in the data's units, where an offset can use up their digits."""
+    if stack.dtype != torch.float32:
+        return
+    inputs, outputs = edge_points(stack, edge, x)
+    a, b, c, d = affine.tolist()
+    wanted = c * function.apply(a * inputs + b) + d
+    spread = wanted.std(correction=0)
+    is_shifted = inputs.abs().min() > 1e4 * inputs.std(correction=0)
+    if is_shifted and (outputs - wanted).abs().mean() > 1e-3 * spread > 0:
+        raise ValueError(
+            f"float32 cannot hold {function.name} on edge {edge}, whose inputs vary little for "
+            "their size: use model.double()"
+        )
+
+
 def _fix(
     stack: KANStack,
     edge: tuple[int, int, int],
@@ -196,6 +218,7 @@ def _fix(
     block.set_edge(int(edge[1]), int(edge[2]), (function, affine))
     try:
         check_defined(stack, x)
+        _check_precision(stack, edge, x, function, affine)
     except BaseException:
         block.symbolic.edges, block.symbolic.affine = edges, old_affine
         block.mask.copy_(mask)
