@@ -59,6 +59,13 @@ def test_knots_follow_the_data_in_place_and_repeatably():
     assert layer.knots[1, 3 + 4] < 0.05 * x[:, 1].max()  # a long tail does not take every knot
 
 
+def test_one_far_value_leaves_the_rest_half_of_the_knots():
+    layer, x = kk.FusedKANLayer(1, 1, grid_size=10), torch.rand(200, 1)
+    x[0] = 1e6
+    layer.update_grid(x)
+    assert 0.5 < layer.knots[0, 3 + 4] < 1
+
+
 @both_outsides
 @pytest.mark.parametrize("grid", [5, 100])
 @pytest.mark.parametrize(

@@ -167,3 +167,30 @@ def test_a_group_layer_is_a_kan_layer_with_shared_curves(rows):
     torch.testing.assert_close(
         *(torch.autograd.grad(v.square().sum(), leaves) for v in (y, expected))
     )
+
+
+@pytest.mark.parametrize("kind", [kk.FastKAN, kk.MRBFN])
+def test_a_float32_network_keeps_the_digits_of_timestamps(kind):
+    seconds = np.random.default_rng(0).uniform(0, 1000, (300, 1))
+    history = kind([1, 12, 1], seed=0).fit(
+        seconds + 1.7e9, np.sin(seconds / 200), steps=5, progress=False
+    )
+    assert history["train_loss"][-1] < 0.01
+
+
+@pytest.mark.parametrize("kind", [kk.KAN, kk.FastKAN, kk.RBFN])
+def test_stray_values_are_named_but_rare_flags_and_long_tails_are_fitted(kind):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {
+            "flag": rng.random(200) < 0.02,
+            "price": rng.lognormal(10, 2, 200),
+            "age": rng.uniform(20, 80, 200),
+        }
+    )
+    model = kind([3, 2, 1], seed=0)
+    with pytest.raises(ValueError, match="column 'age' holds -9999"):
+        model.fit(
+            table.assign(age=table.age.where(table.index > 2, -9999)), table.age, progress=False
+        )
+    assert np.isfinite(model.fit(table, table.age, steps=1, progress=False)["train_loss"][-1])

@@ -32,7 +32,12 @@ def data_knots(x: Tensor, grid_size: int, degree: int, dtype: torch.dtype) -> Te
     even_share = (values - low) / torch.where(span > 0, span, 1)
     shares = (ranks / ranks[:, -1:].clamp(min=1).double() + even_share) / 2
     places = _interpolate(steps.expand(len(values), -1).contiguous(), shares, even_share)
-    places = places.lerp(steps, 1e-3)  # keeps knots apart inside a tight cluster
+    # A pull towards even keeps knots apart inside a tight cluster. Far outliers must not make it
+    # wider than the bulk, nor may it be less than `dtype` resolves there.
+    bulk = values[:, [len(x) // 20, -1 - len(x) // 20]]
+    resolved = 16 * grid_size * torch.finfo(dtype).eps * bulk.abs().amax(1, keepdim=True)
+    reach = torch.maximum(0.02 * bulk.diff(), resolved).where(bulk.diff() > 0, span)
+    places = places.lerp(steps, (reach / span).nan_to_num(1).clamp(max=1e-3))
 
     # A column too narrow for distinct knots in `dtype` gets an even grid around it.
     least_span = 16 * grid_size * torch.finfo(dtype).eps * torch.maximum(low.abs(), high.abs())

@@ -11,6 +11,7 @@ from kan_kernels.backends.options import compute_dtype
 from kan_kernels.functional.arguments import check_width
 from kan_kernels.layers.base import Device, FusedLayer, positive_int
 from kan_kernels.layers.tables import as_tensor, column_names
+from kan_kernels.workflow.data import check_no_strays
 from kan_kernels.workflow.descent import fit_module
 from kan_kernels.workflow.loop import History
 from kan_kernels.workflow.losses import Loss
@@ -82,6 +83,7 @@ class Network(FusedLayer):
     @torch.no_grad()
     def meet_data(self, loss: Loss) -> None:
         x = loss.data.train.x.double()
+        check_no_strays(x, loss.data.names)
         varies = x.amax(0) > x.amin(0)
         self.input_shift.copy_(x.mean(0))
         self.input_scale.copy_(x.std(0, correction=0).where(varies, 1))

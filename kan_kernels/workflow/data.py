@@ -11,6 +11,7 @@ from kan_kernels.layers.stack import KANStack
 from kan_kernels.layers.tables import as_tensor, column_names
 
 SAMPLE_ROWS = 2048
+_STRAY_GAP = 50
 
 
 class Split(NamedTuple):
@@ -129,6 +130,26 @@ def _check_finite(name: str, rows: Tensor, names: Sequence[str] | None) -> None:
         row, column = broken.nonzero()[0].tolist()
         label = repr(names[column]) if names else column
         raise ValueError(f"column {label} of {name} holds {rows[row, column].item()} in row {row}")
+
+
+def check_no_strays(x: Tensor, names: Sequence[str] | None) -> None:
+    """Refuse a few values that a huge gap parts from the rest, such as 9999 for "missing".
+
+    A grid or a scale that took them in would leave all the other rows at one point.
+    """
+    tail = len(x) // 20
+    for sign in (-1, 1) if tail else ():
+        outer = (sign * x).topk(tail + 1, 0).values.flip(0)  # from the bulk's end outwards
+        extent = outer[:-1] + (-sign * x).topk(tail + 1, 0).values[-1]
+        gaps = ((outer.diff(dim=0) > _STRAY_GAP * extent) & (extent > 0)).nonzero()
+        if len(gaps):
+            place, column = gaps[0].tolist()
+            raise ValueError(
+                f"column {repr(names[column]) if names else column} holds "
+                f"{sign * outer[place + 1, column]:.6g}, which is more than {_STRAY_GAP} times the "
+                "range of its ordinary values away from them, so those could not be told apart: "
+                "clip or drop such values, or transform the column"
+            )
 
 
 def seeded(seed: int) -> torch.Generator:

@@ -83,14 +83,11 @@ def fit_module(
     progress: bool = True,
     seed: int = 0,
     prepare: Callable[[Loss], None] | None = None,
-    convert_inputs: bool = True,
 ) -> History:
-    """Fit any module that maps rows to rows. `prepare` may adapt it to the checked data first."""
+    """Fit a module that takes rows of any dtype. `prepare` may adapt it to the data first."""
     like = next(module.parameters())
     dataset = read_dataset(data, labels, in_features, like.device)
-    dtype = like.dtype if convert_inputs else None  # a module that shifts x wants all its digits
-    train, test = (part and Split(part.x.to(dtype=dtype), part.y) for part in dataset[:2])
-    loss = Loss(dataset._replace(train=train, test=test), out_features, like.dtype, loss_fn)  # type: ignore[arg-type]
+    loss = Loss(dataset, out_features, like.dtype, loss_fn)
     opt = optimiser_name(opt, ("auto", "Adam", "LBFGS"))
     plan = make_plan(module, len(dataset.train.x), opt, steps, lr, batch)
 

@@ -10,7 +10,7 @@ from kan_kernels.layers.base import positive_int
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.stack import KANStack, Sample
 from kan_kernels.workflow import starts
-from kan_kernels.workflow.data import Split, bounded_rows, read_dataset, seeded
+from kan_kernels.workflow.data import Split, bounded_rows, check_no_strays, read_dataset, seeded
 from kan_kernels.workflow.descent import make_plan, optimiser_name, validated_steps
 from kan_kernels.workflow.loop import History, Metric, Step, run_steps
 from kan_kernels.workflow.losses import Loss, LossFunction
@@ -86,6 +86,8 @@ def fit(
     kept = train.rows(bounded_rows(train.x))
     generator = seeded(stack.seed + 1_000_003 * stack.fit_count + 1)
     is_new = stack.is_untrained and update_grid
+    if is_new:
+        check_no_strays(train.x, data.names)
 
     def all_steps() -> Iterator[Step]:
         if is_new:

@@ -149,6 +149,7 @@ class Marquardt:
         residuals = self.problem.residuals(self.pass_.output.detach())
         system = DampedSystem(self.unknowns, self.pass_, residuals, self.gauge, self.priors, pulls)
         before, growth = self.loss + system.penalties(system.start), 3.0
+        first_damping = self.damping
         while self.damping <= _MOST_DAMPING:
             if (found := system.solve(self.damping)) is not None:
                 weights, expected = found
@@ -166,11 +167,15 @@ class Marquardt:
         else:
             self.unknowns.set(system.start)
             self.pass_ = forward_pass(self.blocks, self.problem.data.x)
-        if self.priors and len(self.values) % _EVIDENCE_EVERY == 0:
+        stuck = self.damping > _MOST_DAMPING
+        if self.priors and (stuck or len(self.values) % _EVIDENCE_EVERY == 0):
             counts = system.determined(0.01 * self.noise)
             self.determined = sum(float(count.sum()) for count in counts.values())
-            for index, count in counts.items():
-                self.priors[index].update(count, self.noise)
+            moved = [
+                self.priors[index].update(count, self.noise) for index, count in counts.items()
+            ]
+            if stuck and any(moved):  # that was the minimum under the old prior only
+                self.damping = first_damping
         self.values.append(self.value)
 
     def flatten(self, level: int, edges: Tensor) -> None:

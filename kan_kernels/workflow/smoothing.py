@@ -14,7 +14,7 @@ from torch import Tensor
 from kan_kernels.workflow.grids import greville_points
 from kan_kernels.workflow.jacobian import SplineWeights
 
-_STRENGTHS = (1e-22, 1e3)  # the limits, against a data term near 1 / G
+_STRENGTHS = (1e-22, 1e8)  # the limits, against a data term near 1 / G
 _POOLING = 1.0  # how many observations the layer's mean counts for, in an edge's own estimate
 _LARGEST_CHANGE = 30.0
 _FINE_GRID = 30
@@ -57,11 +57,13 @@ class Smoothing:
         variances = ((self.rows @ covariances) * self.rows).sum(2) @ self.parts
         return (self.parts.sum(0) - self._own() * variances).clamp(min=1e-6)
 
-    def update(self, determined: Tensor, noise: float) -> None:
+    def update(self, determined: Tensor, noise: float) -> bool:
+        """Tell whether any strength moved by more than a tenth."""
         energies, old = self._energies(self.weights.get()) + 1e-300, self._own()
         shared = determined.sum(0) / energies.sum(0)
         new = noise * (determined + _POOLING) / (energies + _POOLING / shared)
         self._store(new.clamp(old / _LARGEST_CHANGE**3, old * _LARGEST_CHANGE))
+        return bool(((self._own() / old).log().abs() > 0.1).any())
 
     def start(self, noise: float, most: float) -> None:
         """Guess the strengths from the curves as they are."""

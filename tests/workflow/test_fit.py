@@ -302,5 +302,5 @@ def test_the_default_stops_gradient_descent_before_it_learns_the_noise():
 
 
 def test_any_module_can_be_fitted():
-    x = np.random.default_rng(0).normal(size=(50, 3))
+    x = np.random.default_rng(0).normal(size=(50, 3)).astype("float32")
     assert fit_module(nn.Linear(3, 1), 3, 1, x, x.sum(1), steps=2, **QUIET)["train_loss"][-1] < 1e-4
