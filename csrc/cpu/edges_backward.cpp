@@ -110,7 +110,7 @@ void backward_narrow(const Layer<T>& layer, const T* grad, Range all_samples, Ra
               layer.window == 4 ? sum_narrow_rows<T, outputs, 4> : sum_narrow_rows<T, outputs, 0>;
           sum(layer, records.get(), record_size, vectors, columns.get(), kStride, by_weights.get());
         });
-        unpack(layer, into, i, {0, out}, by_weights.get(), add);
+        unpack(layer, into, i, {0, out}, by_weights.get(), {0, layer.rows}, add);
       }
       if (!into.x) continue;
       T* by_x = x_gradient.column(i);

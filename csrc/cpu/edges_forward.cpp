@@ -94,7 +94,7 @@ void forward_wide(const Layer<T>& layer, const T* bias, T* y, Range all_samples,
           const int64_t width = round_up(chunk.size(), L);
           for (int64_t n = 0; n < inputs.size(); ++n) {
             layer.template pack<kForwardVectors>(inputs.begin + n, chunk,
-                                                 &weights[n * layer.rows * width]);
+                                                 &weights[n * layer.rows * width], {0, layer.rows});
           }
           T* chunk_sums = &sums[(o - outputs.begin) * tile];
           with_constant<1, kForwardVectors>(width / L, [&](auto vectors) {

@@ -20,7 +20,7 @@ Gradients<T> typed(const Gradients<void>& g) {
 // Takes the gradient by input i's packed weights, as `Layer::pack` lays them out.
 template <class T>
 void unpack(const Layer<T>& layer, const Gradients<T>& into, int64_t i, Range outputs,
-            const T* packed, bool add) {
+            const T* packed, Range span, bool add) {
   Layer<T>::with_chunk(outputs.size(), [&](auto vectors, auto lanes) {
     constexpr int L = kLanes<T>, Vectors = vectors;
     const int64_t stride = layer.out, edge = i * stride + outputs.begin;
@@ -29,12 +29,12 @@ void unpack(const Layer<T>& layer, const Gradients<T>& into, int64_t i, Range ou
     for (int v = 0; v < Vectors; ++v) {
       times[v] = layer.scale ? load(layer.scale + edge + v * L, lanes(v)) : broadcast(T(1));
     }
-    const int64_t corner = i * layer.count * stride + outputs.begin;
-    const T* from = packed;
+    const int64_t corner = (i * layer.count + span.begin) * stride + outputs.begin;
+    const T* from = packed + span.begin * Vectors * L;
     T* to = into.coefficients + corner;
     layer.with_coefficients([&](const auto* weights) __attribute__((always_inline)) {
       weights += corner;
-      for (int64_t c = layer.count; c > 0;
+      for (int64_t c = min(span.end, layer.count) - span.begin; c > 0;
            --c, from += Vectors * L, weights += stride, to += stride) {
         KAN_UNROLL
         for (int v = 0; v < Vectors; ++v) {
@@ -47,7 +47,7 @@ void unpack(const Layer<T>& layer, const Gradients<T>& into, int64_t i, Range ou
     KAN_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       if (into.scale) deposit(into.scale + edge + v * L, by_scale[v], lanes(v), add);
-      if (into.base_weight)
+      if (span.end > layer.count)
         deposit(into.base_weight + edge + v * L, load(from + v * L), lanes(v), add);
     }
   });

@@ -55,9 +55,9 @@ struct Layer : BasisShape<T> {
   }
 
   // Copies input i's weights for a chunk of outputs, with the scale applied, to `rows` rows that
-  // are padded with zeros to whole vectors.
+  // are padded with zeros to whole vectors. It writes only the rows in `span`.
   template <int MostVectors = kChunkVectors>
-  void pack(int64_t i, Range outputs, T* packed) const {
+  void pack(int64_t i, Range outputs, T* packed, Range span) const {
     with_chunk<MostVectors>(outputs.size(), [&](auto vectors, auto lanes) {
       constexpr int Vectors = vectors;
       const int64_t stride = out, edge = i * stride + outputs.begin;
@@ -66,16 +66,17 @@ struct Layer : BasisShape<T> {
       for (int v = 0; v < Vectors; ++v) {
         times[v] = scale ? load(scale + edge + v * L, lanes(v)) : broadcast(T(1));
       }
-      T* to = packed;
+      T* to = packed + span.begin * Vectors * L;
       with_coefficients([&](const auto* from) __attribute__((always_inline)) {
-        from += i * this->count * stride + outputs.begin;
-        for (int64_t c = this->count; c > 0; --c, from += stride, to += Vectors * L) {
+        from += (i * this->count + span.begin) * stride + outputs.begin;
+        for (int64_t c = min(span.end, this->count) - span.begin; c > 0;
+             --c, from += stride, to += Vectors * L) {
           KAN_UNROLL
           for (int v = 0; v < Vectors; ++v)
             store(to + v * L, load_stored(from + v * L, lanes(v)) * times[v]);
         }
       });
-      for (int v = 0; base_weight && v < Vectors; ++v) {
+      for (int v = 0; span.end > this->count && v < Vectors; ++v) {
         store(to + v * L, load(base_weight + edge + v * L, lanes(v)));
       }
     });

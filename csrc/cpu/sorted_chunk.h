@@ -38,6 +38,27 @@ void walk_sorted(const Layer<T>& layer, Range all_samples, Range inputs, const G
   Buffer<T> records(tile / L * record_size), by_x(tile * L);
   Buffer<T> weights(layer.rows * kChunk), by_weights(layer.rows * kChunk);
 
+  // A few samples touch a few rows of a fine grid. The other rows' gradients are only zeroed.
+  const bool sparse = 2 * all_samples.size() * layer.window <= layer.count;
+  const auto for_each_span = [&](auto body) {
+    if (!sparse) return body(Range{0, layer.rows});
+    int64_t done = 0;
+    for (const auto run : runs) {
+      body(Range{max(done, run.start), run.start + layer.window});
+      done = run.start + layer.window;
+    }
+    if (layer.has_base) body(Range{layer.count, layer.rows});
+  };
+  if (sparse && into.coefficients) {
+    const auto zero = [&](T* gradient, int64_t size) {
+      if (gradient)
+        std::memset(gradient + inputs.begin * size, 0, inputs.size() * size * sizeof(T));
+    };
+    zero(into.coefficients, layer.count * layer.out);
+    zero(into.scale, layer.out);
+    zero(into.base_weight, layer.out);
+  }
+
   Range{0, layer.out}.in_pieces(block, kChunk, [&](Range outputs) {
     all_samples.in_pieces(tile, L, [&](Range samples) {
       prepare(samples, outputs);
@@ -47,13 +68,18 @@ void walk_sorted(const Layer<T>& layer, Range all_samples, Range inputs, const G
         for (int64_t o = outputs.begin; o < outputs.end; o += kChunk) {
           const Range chunk{o, min(o + kChunk, outputs.end)};
           const int64_t width = round_up(chunk.size(), L);
-          if (into.x || always_values) layer.pack(i, chunk, weights.get());
-          if (into.coefficients) std::memset(by_weights.get(), 0, layer.rows * width * sizeof(T));
+          for_each_span([&](Range span) {
+            if (into.x || always_values) layer.pack(i, chunk, weights.get(), span);
+            if (!into.coefficients) return;
+            std::memset(&by_weights[span.begin * width], 0, span.size() * width * sizeof(T));
+          });
           visit(SortedChunk<T>{runs, records.get(), reader.slope_offset(), i, chunk, width,
                                weights.get(), into.coefficients ? by_weights.get() : nullptr,
                                into.x ? by_x.get() : nullptr, o == outputs.begin});
           if (!into.coefficients) continue;
-          unpack(layer, into, i, chunk, by_weights.get(), samples.begin > all_samples.begin);
+          const bool add = sparse || samples.begin > all_samples.begin;
+          for_each_span(
+              [&](Range span) { unpack(layer, into, i, chunk, by_weights.get(), span, add); });
         }
         if (!into.x) continue;
         T* column = x_gradient.column(i);

@@ -51,7 +51,11 @@ class _RbfReadout(FusedOp):
         rbf, size = self.kernels(call), chunk_rows(centres)
         y = self.empty_output(call.options, *inputs)
         for rows, into in zip(x.split(size), y.split(size), strict=True):
-            into.copy_(F.linear(rbf.forward(call.options, rows, centres, log_sigmas), weight, bias))
+            values = rbf.forward(call.options, rows, centres, log_sigmas)
+            # This keeps each row on the core that made it; a thin matrix product does not.
+            thin = len(weight) == 1 and values.is_cpu
+            sums = values.mul_(weight).sum(1, keepdim=True) if thin else values @ weight.T
+            into.copy_(sums if bias is None else sums + bias)
         return y
 
     def run_backward(self, call: Call, needs: Needs, grad: Tensor, saved: Any) -> Tensors:
