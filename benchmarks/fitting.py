@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--peer-seeds", type=int, default=10, help="the first so many; 0 for none")
-    parser.add_argument("--output", type=Path, default=Path("benchmarks/results/fitting.json"))
+    parser.add_argument("--output", type=Path, default=Path("results"), help="a folder")
     options = parser.parse_args()
     counts = {OURS: options.seeds, PYKAN: min(options.seeds, options.peer_seeds)}
     prepare([library for library, count in counts.items() if count])
@@ -128,7 +128,9 @@ def main() -> None:
             error = median(runs, "rmse") if "rmse" in runs[0] else None
             rows.append([name, library_name, error, met, median(runs, "seconds")])
     print(table(["task", "library", "median RMSE", "goal met", "median seconds"], rows))
-    write_results(options.output, results, seeds=options.seeds, peer_seeds=counts[PYKAN])
+    write_results(
+        options.output / "fitting.json", results, seeds=options.seeds, peer_seeds=counts[PYKAN]
+    )
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--peer-seeds", type=int, default=10, help="the first so many; 0 for none")
-    parser.add_argument("--output", type=Path, default=Path("benchmarks/results/formulas.json"))
+    parser.add_argument("--output", type=Path, default=Path("results"), help="a folder")
     options = parser.parse_args()
     prepare([OURS, PYKAN] if options.peer_seeds else [OURS])
     with silent_scratch_folder():
@@ -121,7 +121,12 @@ def main() -> None:
         if runs
     ]
     print(table(["task", "runs", "recovered", "median seconds", "most seconds"], rows))
-    write_results(options.output, results, seeds=options.seeds, peer_seeds=options.peer_seeds)
+    write_results(
+        options.output / "formulas.json",
+        results,
+        seeds=options.seeds,
+        peer_seeds=options.peer_seeds,
+    )
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def compare(task: Task, match: str, options: argparse.Namespace) -> Iterator[dic
         width = common
         if match == "parameters":
             width = models.width_for_count(family, common, options.grid, count)
-        lr = training.best_rate(partial(make, family, width), task, batch, options.seconds / 8)
+        lr = training.best_rate(partial(make, family, width), task, batch, options.seconds)
         for fused in (True,) if family == "MLP" else (True, False):
             name = family if family == "MLP" else f"{family} {'fused' if fused else 'plain'}"
             makers[name] = partial(make, family, width, fused)

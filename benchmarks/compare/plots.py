@@ -61,4 +61,4 @@ def _draw_speed(axes: Any, rows: list[dict[str, Any]]) -> None:
         colour, alpha = _COLOURS[row["family"]], 0.4 if row["plain_twin"] else 1
         bar = axes.barh(row["model"], row["samples_per_second"] / 1e3, color=colour, alpha=alpha)
         axes.bar_label(bar, fmt="{:,.0f}", padding=2, fontsize=8)
-    axes.set_xlabel("thousand training samples per second")
+    axes.set_xlabel("thousand samples a second")

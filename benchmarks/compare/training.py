@@ -60,14 +60,15 @@ def train(
 
 
 def best_rate(make: Callable[[], nn.Module], task: Task, batch: int, seconds: float) -> float:
-    """The rate with the lowest validation loss after a short run."""
+    """The rate with the lowest validation loss: short runs leave two, and longer ones decide."""
 
-    def final_loss(lr: float) -> float:
+    def final_loss(lr: float, share: float) -> float:
         model, (x, y) = make(), task.validation
-        loss = train(model, task, batch, lr, seconds, lambda: _loss(model, task, x, y), 1)[-1][1]
-        return loss if math.isfinite(loss) else math.inf
+        curve = train(model, task, batch, lr, share * seconds, lambda: _loss(model, task, x, y), 1)
+        return curve[-1][1] if math.isfinite(curve[-1][1]) else math.inf
 
-    return min(LEARNING_RATES, key=final_loss)
+    finalists = sorted(LEARNING_RATES, key=lambda lr: final_loss(lr, 1 / 8))[:2]
+    return min(finalists, key=lambda lr: final_loss(lr, 1 / 2))
 
 
 def _loss(model: nn.Module, task: Task, x: Tensor, y: Tensor) -> float:
