@@ -7,7 +7,7 @@ from torch import Tensor
 ABSENCE: str | None = (
     None
     if find_spec("kan_kernels._cpu_baseline")
-    else "the package was installed without a C++ compiler"
+    else "the package was installed without a C++ compiler, or is imported from an unbuilt clone"
 )
 
 
