@@ -2,18 +2,18 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from kan_kernels.backends.options import compute_dtype
 from kan_kernels.functional.arguments import check_width
+from kan_kernels.layers.tables import as_tensor
 
 
 def sample_rows(x: Any, in_features: int, weights: Tensor, process_group: Any = None) -> Tensor:
     """`(..., in)` data as finite `(rows, in)` beside `weights`; with a group, every rank's rows."""
-    x = x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.array(x, dtype=np.float64))
+    x = as_tensor("x", x).detach()
     check_width(x, in_features)
     rows: Tensor = x.reshape(-1, in_features).to(weights.device, compute_dtype(weights.dtype))
     if process_group is not None:
