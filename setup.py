@@ -63,7 +63,7 @@ def native_module(name: str, folder: str, flags: list[str], link: list[str]) -> 
     return Extension(
         f"kan_kernels.{name}",
         ["csrc/binding.cpp", *sorted(glob(f"csrc/{folder}/*.c*"))],
-        depends=["csrc/binding.h", *sorted(glob("csrc/basis/*.h") + glob(f"csrc/{folder}/*.h"))],
+        depends=sorted(glob("csrc/*.h") + glob("csrc/basis/*.h") + glob(f"csrc/{folder}/*.h")),
         define_macros=[("KAN_MODULE", name), ("Py_LIMITED_API", "0x030A0000")],
         extra_compile_args=FLAGS + flags,
         extra_link_args=link,

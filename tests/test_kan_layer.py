@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import kan_kernels as kk
-from kan_kernels.functional import bspline_basis, kan_linear
+from kan_kernels.functional import bspline_basis, kan_linear, splines
 from tests.cases import make_inputs, make_knots
 from tests.drop_in.layers import lively
 
@@ -182,3 +182,26 @@ def test_replace_linear_in_a_hugging_face_model():
     kk.replace_linear(model)
     assert sum(isinstance(module, kk.FusedKANLayer) for module in model.modules()) == 16
     torch.testing.assert_close(model(tokens, decoder_input_ids=tokens).logits, expected)
+
+
+def test_a_call_that_passed_its_checks_excuses_no_other():
+    layer, x = kk.FusedKANLayer(3, 2), torch.randn(4, 3)
+    torch.testing.assert_close(layer(x), layer(x))
+    with pytest.raises(ValueError, match="3 features"):
+        layer(x.T)
+    with pytest.raises(TypeError, match="got dtype torch.int32"):
+        layer(x.int())
+    with pytest.raises(ValueError, match="device meta"):
+        layer(x.to("meta"))
+    with torch.autocast("cpu"):
+        assert layer(x).dtype is torch.bfloat16
+    layer.bias.data = torch.zeros(1)
+    with pytest.raises(ValueError, match=r"bias must have shape \(2,\)"):
+        layer(x)
+
+
+def test_checked_layouts_do_not_pile_up():
+    layer = kk.FusedKANLayer(1, 1)
+    for batch in range(1, 1100):
+        layer(torch.zeros(batch, 1))
+    assert 0 < len(splines._DEGREES) <= 1024

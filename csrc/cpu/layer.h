@@ -12,7 +12,7 @@ struct LayerArguments {
   int64_t threads, scalar_bytes, storage;  // the last is that of the coefficients
   int64_t batch, in, out, knot_count;
   EdgeOptions options;
-  const void *coefficients, *x, *factor, *knots, *scale, *base_weight;
+  const void *x, *factor, *knots, *coefficients, *scale, *base_weight;
 };
 
 // Outputs are handled in chunks of up to this many vectors. A backward pass needs more registers.

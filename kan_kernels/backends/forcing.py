@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch.compiler import is_compiling
 
 _next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 
@@ -57,7 +58,7 @@ def use_backend(name: str | None) -> Iterator[None]:
 
 
 def forced_backend() -> str | None:
-    if torch.compiler.is_compiling() or not _recent:
+    if is_compiling() or not _recent:
         return _open.name
     node = torch._C._current_autograd_node()
     block = _open.block

@@ -1,19 +1,28 @@
 """What torch is doing around the current call. Most uses of its private interfaces are here."""
 
+import functools
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _functorch,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._C._autograd import _profiler_enabled
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is under way."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
@@ -23,28 +32,35 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
             if tensor is None:
                 continue
             # Autograd's symbolic zeros have a null address, and batched tensors have none.
-            if type(tensor) not in _PLAIN_TYPES or not tensor.data_ptr() or tensor.is_neg():
+            if type(tensor) not in PLAIN_TYPES or not tensor.data_ptr() or tensor.is_neg():
                 return False
     except RuntimeError:
         return False
     return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
+        _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _is_tracing()
+        or _profiler_enabled()
     )
+
+
+@functools.cache
+def only_kernel_remains(raw_keys: int) -> bool:
+    """Whether a set of dispatch keys holds nothing between autograd and the device's kernel."""
+    keys = torch.DispatchKeySet.from_raw_repr(raw_keys) & torch._C._after_autograd_keyset
+    return keys.highestPriorityTypeId() in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
 
 
 def needs_plain_torch(knots: Tensor | None) -> str | None:
     """Why no fused kernel can give the right answer here, if none can."""
     if knots is not None and knots.requires_grad and torch.is_grad_enabled():
         return "the knots require a gradient"
-    if torch.compiler.is_compiling():
+    if is_compiling():
         if is_transformed():
             return "torch.func and forward-mode duals cannot be compiled around a fused kernel"
     elif is_transformed():
         return _transform_obstacle(knots)
-    elif not torch._C._is_tracing():
+    elif not _is_tracing():
         return None
     return "ONNX needs standard operators" if torch.onnx.is_in_onnx_export() else None
 
@@ -62,7 +78,7 @@ def _transform_obstacle(knots: Tensor | None) -> str | None:
 
 def _is_differentiated(tensor: Tensor) -> bool:
     """Whether any level of transforms, or plain autograd beneath them, differentiates by it."""
-    if not torch._C._are_functorch_transforms_active():
+    if not _are_functorch_transforms_active():
         return tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None
     layer = retrieve_current_functorch_interpreter()
     if _functorch.maybe_get_level(tensor) == layer.level():

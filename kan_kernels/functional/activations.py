@@ -10,7 +10,7 @@ from kan_kernels.backends.options import IDENTITY, SILU
 
 Activation = str | Callable[[Tensor], Tensor] | None
 
-FUSED = {"silu": SILU, "identity": IDENTITY}  # the others run as a separate matrix product
+_FUSED = {"silu": SILU, "identity": IDENTITY}
 
 _NAMED: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -33,6 +33,11 @@ def check_activation(activation: object) -> None:
             f"base_activation must be None, a function, a module instance or one of "
             f"{', '.join(_NAMED)}; got {activation!r}"
         )
+
+
+def fused_activation(activation: Activation) -> int | None:
+    """Its number in the kernels, or None if it has to run as a separate matrix product."""
+    return _FUSED.get(activation) if isinstance(activation, str) else None
 
 
 def activate(activation: Activation, x: Tensor) -> Tensor:

@@ -58,8 +58,7 @@ def run_layer(
     Weights that are positions, as centres are, must not be rounded either: `cast=False` runs those
     in float32.
     """
-    main = weights[0]
-    if not check_input(x, in_features, main):
+    if not check_input(x, in_features, weights[0]):
         return map_rows(on_rows, x, weights + settings)
     dtype = torch.get_autocast_dtype(x.device.type) if cast else torch.float32
     weights = tuple(None if weight is None else weight.to(dtype) for weight in weights)

@@ -11,7 +11,7 @@ from kan_kernels.backends.options import (
     EdgeOptions,
     compute_dtype,
 )
-from kan_kernels.functional.activations import FUSED, Activation, activate
+from kan_kernels.functional.activations import Activation, activate, fused_activation
 from kan_kernels.functional.arguments import (
     check_device,
     check_float,
@@ -20,10 +20,12 @@ from kan_kernels.functional.arguments import (
     map_rows,
     run_layer,
 )
+from kan_kernels.functional.layouts import layout_of, remember
 from kan_kernels.ops.basis import basis
 from kan_kernels.ops.edges import edges
 
 _OUTSIDE = {"linear": LINEAR_SPLINE, "taper": TAPERED_SPLINE}
+_DEGREES: dict[bytes, int] = {}  # by the layout of each call on rows that has passed its checks
 
 
 def bspline_basis(x: Tensor, knots: Tensor, spline_order: int, *, outside: str = "taper") -> Tensor:
@@ -58,11 +60,18 @@ def kan_linear(
     The shapes are `knots` (in, G + 2k + 1), `coefficients` (in, G + k, out), `spline_scale` and
     `base_weight` (in, out), and `bias` (out,). The degree k follows from the first two.
     """
+    kind = basis_kind(outside)
+    layout = layout_of((x, knots, coefficients, spline_scale, base_weight, bias))
+    if layout and (degree := _DEGREES.get(layout)):
+        return edge_rows(
+            x, coefficients, spline_scale, base_weight, bias, knots, kind, degree, base_activation
+        )
     weights = (coefficients, spline_scale, base_weight, bias)
     in_features, degree = check_spline_weights(knots, *weights)
-    return run_layer(
-        edge_rows, x, in_features, weights, (knots, basis_kind(outside), degree, base_activation)
-    )
+    y = run_layer(edge_rows, x, in_features, weights, (knots, kind, degree, base_activation))
+    if layout and x.dim() == 2:
+        remember(_DEGREES, layout, degree)
+    return y
 
 
 def basis_rows(x: Tensor, knots: Tensor, options: EdgeOptions) -> Tensor:
@@ -85,7 +94,7 @@ def edge_rows(
     dtype = compute_dtype(x.dtype)
     if knots.dtype is not dtype:
         knots = knots.to(dtype)
-    fused = FUSED.get(activation) if isinstance(activation, str) else None
+    fused = fused_activation(activation)
     if fused is not None:
         options = EdgeOptions(kind, degree, fused)
         return edges(backend, options, x, None, knots, coefficients, scale, base_weight, bias)

@@ -9,7 +9,7 @@ from torch import Tensor
 from kan_kernels.backends.choice import choose
 from kan_kernels.backends.options import SILU, EdgeOptions, compute_dtype
 from kan_kernels.backends.reference import edge_sums as reference_sums
-from kan_kernels.functional.activations import FUSED, Activation, activate
+from kan_kernels.functional.activations import Activation, activate, fused_activation
 from kan_kernels.functional.arguments import check_input, without_autocast
 from kan_kernels.functional.splines import basis_kind, check_spline_weights
 from kan_kernels.ops.edge_sums import edge_sums
@@ -39,7 +39,7 @@ def edge_statistics(
     rows = x.reshape(-1, x.shape[-1])
     if rows.shape[0] == 0:
         raise ValueError(f"x must have at least one row, got shape {tuple(x.shape)}")
-    fused = FUSED.get(base_activation) if isinstance(base_activation, str) else None
+    fused = fused_activation(base_activation)
     options = EdgeOptions(basis_kind(outside), degree, SILU if fused is None else fused)
     unfused = fused is None and base_weight is not None
     activation = partial(activate, base_activation)

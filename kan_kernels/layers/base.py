@@ -2,11 +2,12 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from kan_kernels.functional.arguments import FLOAT_DTYPES
 
@@ -26,10 +27,14 @@ class FusedLayer(nn.Module):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
 
-    def tensors(self, names: tuple[str, ...]) -> list[Any]:
+    def tensors(self, names: tuple[str, ...]) -> Sequence[Any]:
         """These attributes. `nn.Module.__getattr__` alone would take longer than a small kernel."""
-        own = {**self._buffers, **self._parameters}
-        return [own[name] if name in own else getattr(self, name) for name in names]
+        if not is_compiling():
+            try:
+                return operator.itemgetter(*names)(self._buffers | self._parameters)
+            except KeyError:  # a parametrization, say, has put something else in one's place
+                pass
+        return [getattr(self, name) for name in names]
 
     def check_buffer(self, name: str, value: Tensor) -> None:
         """Raise ValueError if a loaded buffer of the right shape cannot be used."""

@@ -80,10 +80,11 @@ class FusedKANLayer(SplineLayer):
             self.bias.uniform_(-bound, bound)
 
     def forward(self, input: Tensor) -> Tensor:
-        tensors = self.tensors(_TENSORS)
+        knots, coefficients, scale, base_weight, bias = self.tensors(_TENSORS)
         return kan_linear(
-            input, *tensors, base_activation=self.base_activation, outside=self.outside
-        )
+            input, knots, coefficients, scale, base_weight, bias,
+            base_activation=self.base_activation, outside=self.outside,
+        )  # fmt: skip
 
     def edge_statistics(self, x: Tensor) -> EdgeStatistics:
         """The mean of |φ|, and the mean and spread of φ, for every edge over the rows of x."""

@@ -10,11 +10,10 @@ the gradient of `g · J(z) ż` by z. A Hessian is symmetric, so these close both
 """
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
 from kan_kernels.backends.choice import kernels
 from kan_kernels.backends.tracing import is_plain_eager, is_transformed
@@ -27,7 +26,6 @@ class FusedOp:
     """Subclass it, and make one instance: that registers `torch.ops.kan_kernels.<name>`."""
 
     name: ClassVar[str]
-    kernels_name: ClassVar[str] = ""  # its module in each back end, if that is not its name
     inputs: ClassVar[tuple[str, ...]]  # optional ones end in "?"
     options_type: ClassVar[Callable[..., Any]]
     reference: ClassVar[Callable[..., Tensor]]
@@ -52,36 +50,32 @@ class FusedOp:
         """The gradient of `grad · J(z) ż` by each needed input; None stands for zero."""
         return pull_back(lambda *moved: self.tangent(call, moved, directions), inputs, needs, grad)
 
-    def kernels(self, call: Call) -> ModuleType:
-        return kernels(call.backend, self.kernels_name or self.name)
-
-    def run_forward(self, call: Call, inputs: Tensors) -> Tensor:
-        return self.kernels(call).forward(call.options, *inputs)
+    def run_forward(self, backend: str, options: Any, inputs: Tensors) -> Tensor:
+        return kernels(backend, self.name).forward(options, *inputs)
 
     def run_backward(self, call: Call, needs: Needs, grad: Tensor, saved: Tensors) -> Tensors:
-        return self.kernels(call).backward(call.options, needs, grad, *saved)
+        return kernels(call.backend, self.name).backward(call.options, needs, grad, *saved)
 
     def __call__(self, backend: str, options: Any, *inputs: Tensor | None) -> Tensor:
         """F, by the cheapest route that whatever surrounds the call can follow."""
         if backend == "reference":
             return type(self).reference(options, *inputs)
-        if not torch.compiler.is_compiling():
-            call = Call(self, backend, options)
+        if not is_compiling():
             if is_transformed():
-                return autograd.TransformedForward.apply(*inputs, call)
+                return autograd.TransformedForward.apply(*inputs, Call(self, backend, options))
             if is_plain_eager(inputs):
-                if not torch.is_grad_enabled():
-                    return self.run_forward(call, inputs)
-                return autograd.apply_eager_forward(*inputs, call)
+                if not is_grad_enabled():
+                    return self.run_forward(backend, options, inputs)
+                return autograd.apply_eager_forward(*inputs, Call(self, backend, options))
         return self.forward_op(*inputs, list(options), backend)
 
     def gradients(self, call: Call, needs: Needs, grad: Tensor, saved: Tensors) -> Tensors:
         """B, likewise. `saved` holds the inputs, then the output if the op keeps it."""
-        if not torch.compiler.is_compiling():
+        if not is_compiling():
             if is_transformed():
                 return autograd.TransformedBackward.apply(grad, *saved, call.asking(needs))
             if is_plain_eager((grad, *saved)):
-                if not torch.is_grad_enabled():
+                if not is_grad_enabled():
                     return self.run_backward(call, needs, grad, saved)
                 return autograd.apply_eager_backward(grad, *saved, call.asking(needs))
         return library.dispatch_backward(call.asking(needs), grad, saved)

@@ -1,10 +1,12 @@
 """The dispatcher ops of a `FusedOp`: what `torch.compile`, `torch.export` and tracers record."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from kan_kernels.backends.tracing import only_kernel_remains
 from kan_kernels.ops.call import Call, Tensors
 from kan_kernels.ops.reverse import (
     reverse_backward,
@@ -28,10 +30,7 @@ def register(op: "FusedOp") -> tuple[Any, Any]:
 
 
 def dispatch_backward(call: Call, grad: Tensor, saved: Tensors) -> Tensors:
-    found = call.op.backward_op(grad, *saved, list(call.options), call.backend, list(call.needs))
-    return [
-        gradient if needed else None for gradient, needed in zip(found, call.needs, strict=True)
-    ]
+    return call.op.backward_op(grad, *saved, list(call.options), call.backend, list(call.needs))
 
 
 def _describe(op: "FusedOp", options: list[int], backend: str, needs: Any = ()) -> Call:
@@ -40,7 +39,7 @@ def _describe(op: "FusedOp", options: list[int], backend: str, needs: Any = ()) 
 
 def _register_forward(op: "FusedOp", inputs: str) -> Any:
     def run(*arguments: Any) -> Tensor:
-        return op.run_forward(_describe(op, *arguments[-2:]), arguments[:-2])
+        return op.run_forward(arguments[-1], type(op).options_type(*arguments[-2]), arguments[:-2])
 
     def fake(*arguments: Any) -> Tensor:
         return op.empty_output(_describe(op, *arguments[-2:]).options, *arguments[:-2])
@@ -56,15 +55,13 @@ def _register_forward(op: "FusedOp", inputs: str) -> Any:
 
 
 def _register_backward(op: "FusedOp", inputs: str) -> Any:
-    # An op returns only tensors, so an empty one stands for each gradient that was not asked for.
-    def run(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    def run(grad: Tensor, *arguments: Any) -> Tensors:
         call = _describe(op, *arguments[-3:])
-        found = op.run_backward(call, call.needs, grad, arguments[:-3])
-        return tuple(grad.new_empty(0) if gradient is None else gradient for gradient in found)
+        return tuple(op.run_backward(call, call.needs, grad, arguments[:-3]))
 
-    def fake(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    def fake(grad: Tensor, *arguments: Any) -> Tensors:
         return tuple(
-            value.new_empty(value.shape) if needed else grad.new_empty(0)
+            value.new_empty(value.shape) if needed else None
             for needed, value in zip(arguments[-1], arguments, strict=False)
         )
 
@@ -88,4 +85,14 @@ def _define(
     qualified = f"kan_kernels::{name}"
     torch.library.register_fake(qualified, fake, lib=_library)
     torch.library.register_autograd(qualified, backward, setup_context=setup_context, lib=_library)
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        general = torch.library.get_kernel(qualified, key)
+        _library.impl(name, partial(_past_autograd, run, general), key, with_keyset=True)
     return getattr(torch.ops.kan_kernels, name).default
+
+
+def _past_autograd(run: Any, general: Any, keys: Any, *arguments: Any) -> Any:
+    """Compiled graphs come here with nothing to record. A second dispatch would double the cost."""
+    if torch.is_grad_enabled() or not only_kernel_remains(keys.raw_repr()):
+        return general.call_boxed(keys, *arguments)
+    return run(*arguments)

@@ -22,7 +22,6 @@ _LEAST_ROWS = 128  # each chunk reads all the centres
 
 class _RbfReadout(FusedOp):
     name = "rbf_readout"
-    kernels_name = "rbf"
     inputs = ("x", "centres", "log_sigmas", "weight", "bias?")
     options_type = RbfOptions
 
@@ -46,12 +45,11 @@ class _RbfReadout(FusedOp):
             found = found + rbf_op(call.backend, call.options, *layer) @ dweight.T
         return (found if dbias is None else found + dbias).to(inputs[3].dtype)
 
-    def run_forward(self, call: Call, inputs: Any) -> Tensor:
+    def run_forward(self, backend: str, options: RbfOptions, inputs: Any) -> Tensor:
         x, centres, log_sigmas, weight, bias = _widened(inputs, inputs[0])
-        rbf, size = self.kernels(call), chunk_rows(centres)
-        y = self.empty_output(call.options, *inputs)
+        size, y = chunk_rows(centres), self.empty_output(options, *inputs)
         for rows, into in zip(x.split(size), y.split(size), strict=True):
-            values = rbf.forward(call.options, rows, centres, log_sigmas)
+            values = rbf_op.run_forward(backend, options, (rows, centres, log_sigmas))
             # This keeps each row on the core that made it; a thin matrix product does not.
             thin = len(weight) == 1 and values.is_cpu
             sums = values.mul_(weight).sum(1, keepdim=True) if thin else values @ weight.T
@@ -60,18 +58,18 @@ class _RbfReadout(FusedOp):
 
     def run_backward(self, call: Call, needs: Needs, grad: Tensor, saved: Any) -> Tensors:
         x, centres, log_sigmas, weight, _ = _widened(saved, saved[0])
-        rbf, size = self.kernels(call), chunk_rows(centres)
+        size = chunk_rows(centres)
         grad = grad.to(x.dtype)
         by_x = torch.empty_like(x, memory_format=torch.contiguous_format) if needs[0] else None
         sums: list[Tensor | None] = [None, None, None]
         for start in range(0, max(len(x), 1), size):
             rows, rows_grad = x[start : start + size], grad[start : start + size]
             layer = (rows, centres, log_sigmas)
-            values = rbf.forward(call.options, *layer)
+            values = rbf_op.run_forward(call.backend, call.options, layer)
             found: list[Any] = [None, None, None, rows_grad.T @ values if needs[3] else None]
             if any(needs[:3]):
                 by_values = rows_grad * weight if len(weight) == 1 else rows_grad @ weight
-                found[:3] = rbf.backward(call.options, needs[:3], by_values, *layer, values)
+                found[:3] = rbf_op.run_backward(call, needs[:3], by_values, (*layer, values))
             if by_x is not None:
                 by_x[start : start + size] = found[0]
             sums = list(map(add, sums, found[1:]))

@@ -40,8 +40,8 @@ def build(sanitized=False, sources=None):
     """The path of the module, which is compiled only when a source has changed."""
     kernels = sources or sorted((ROOT / "csrc/cuda").glob("*.cu"))
     sources = [*kernels, ROOT / "csrc/binding.cpp", HOST / "scheduler.cpp"]
-    headers = [ROOT / "csrc/binding.h"]
-    for folder in (ROOT / "csrc/basis", ROOT / "csrc/cuda", HOST):
+    headers = []
+    for folder in (ROOT / "csrc", ROOT / "csrc/basis", ROOT / "csrc/cuda", HOST):
         headers += sorted(folder.glob("*.h"))
     flags = _FLAGS + (_SANITIZED if sanitized else _PLAIN)
     contents = b"".join(path.read_bytes() for path in sources + headers)
@@ -75,7 +75,7 @@ def module():
 @contextlib.contextmanager
 def standing_in(shared_bytes=H100_SHARED_BYTES, backwards=False):
     """Inside, the "cuda" back end takes CPU tensors."""
-    module().configure(shared_bytes, backwards)
+    module().configure(0, shared_bytes, backwards)
     on_host = {"module": module(), "current_device": lambda: -1, "current_stream": lambda _: 0}
     with (
         mock.patch.multiple(native, **on_host),

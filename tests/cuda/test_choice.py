@@ -111,9 +111,9 @@ def test_a_launch_makes_its_device_current_and_takes_that_stream():
         native.launch("kernel", 0, 5)
         native.launch("kernel", 1, 6)
     assert steps.mock_calls == [
-        mock.call.kernel(700, 5),
+        mock.call.kernel(0, 700, 5),
         mock.call.device(1),
         mock.call.device().__enter__(),
-        mock.call.kernel(701, 6),
+        mock.call.kernel(0, 701, 6),
         mock.call.device().__exit__(None, None, None),
     ]

@@ -15,7 +15,7 @@ REVERSE = """
 import array, sys
 import _cuda
 values = array.array("f", list(range(256)))
-_cuda.reverse(values.buffer_info()[0], int(sys.argv[1]))
+_cuda.reverse(0, values.buffer_info()[0], int(sys.argv[1]))
 assert list(values) == list(range(255, -1, -1)), "wrong result"
 """
 

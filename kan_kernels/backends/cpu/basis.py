@@ -24,4 +24,4 @@ def backward(
 def _launch(
     options: EdgeOptions, x: Tensor, knots: Tensor, dense: Tensor, by_x: Tensor | None
 ) -> None:
-    launch(native.module.basis, options, (x, None, knots, None, None, None), (dense, by_x))
+    launch(native.module.basis, options, (x, None, knots, None, None, None, dense, by_x))

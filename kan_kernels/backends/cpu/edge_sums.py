@@ -12,7 +12,7 @@ from kan_kernels.backends.options import EdgeOptions
 def forward(options: EdgeOptions, x: Tensor, *rest: Any) -> Tensor:
     *layer, pivot = rest
     sums = pivot.new_empty(3, *pivot.shape)
-    launch(native.module.edge_sums_forward, options, (x, None, *layer), (pivot, sums))
+    launch(native.module.edge_sums_forward, options, (x, None, *layer, pivot, sums))
     return sums
 
 

@@ -11,12 +11,12 @@ from kan_kernels.backends.options import EdgeOptions
 
 
 def forward(options: EdgeOptions, *inputs: Any) -> Tensor:
-    x, _, knots, coefficients, _, _, bias = inputs
+    x, _, knots, coefficients, _, _, _ = inputs
     dtype = coefficients.dtype
     if dtype is torch.bfloat16 and dense.wins(options, *inputs[:4]):
         return dense.forward(options, *inputs)
     y = knots.new_empty(x.shape[0], coefficients.shape[2])
-    launch(native.module.edges_forward, options, inputs[:6], (bias, y))
+    launch(native.module.edges_forward, options, inputs + (y,))
     return y if dtype is knots.dtype else y.to(dtype)
 
 

@@ -8,28 +8,21 @@ from torch import Tensor
 from kan_kernels.backends.cpu import native
 from kan_kernels.backends.options import EdgeOptions
 
-_STORAGE = {torch.float32: 0, torch.float64: 0, torch.bfloat16: 1, torch.float16: 2}
+_STORAGE = {torch.bfloat16: 1, torch.float16: 2}
 _LEAST_STORED_OUTPUTS = 16  # shorter rows of half-precision values are quicker to convert first
 
 
-def launch(
-    kernel: Any, options: EdgeOptions, layer: tuple[Any, ...], rest: tuple[Tensor | None, ...]
-) -> None:
-    """`layer` is x, factor, knots, coefficients, scale and base weight; `rest` the kernel's own."""
-    x, factor, knots, coefficients, scale, base_weight = layer
-    dtype, storage, out_features, stored = knots.dtype, 0, 0, None
+def launch(kernel: Any, options: EdgeOptions, tensors: tuple[Any, ...]) -> None:
+    """`tensors` are x, factor, knots, coefficients, scale, base weight, and the kernel's own."""
+    x, knots, coefficients = tensors[0], tensors[2], tensors[3]
+    size, storage, outputs = knots.itemsize, 0, 0
     if coefficients is not None:
-        out_features = coefficients.shape[2]
-        if out_features < _LEAST_STORED_OUTPUTS and coefficients.dtype is not dtype:
-            coefficients = coefficients.to(dtype)
-        coefficients = coefficients.contiguous()
-        storage, stored = _STORAGE[coefficients.dtype], coefficients.data_ptr()
-    tensors = (x, factor, knots, scale, base_weight, *rest)
-    copies: list[Tensor] = []
-    kernel(
-        torch.get_num_threads(), dtype.itemsize, storage, *x.shape, out_features, knots.shape[1],
-        *options, stored, *native.addresses(dtype, tensors, copies),
-    )  # fmt: skip
+        outputs = coefficients.shape[2]
+        if outputs >= _LEAST_STORED_OUTPUTS and coefficients.dtype in _STORAGE:
+            coefficients, storage = coefficients.contiguous(), _STORAGE[coefficients.dtype]
+            tensors = (*tensors[:3], coefficients.data_ptr(), *tensors[4:])
+    threads = torch.get_num_threads()
+    kernel(size, threads, size, storage, x.shape, outputs, knots.shape[1], options, tensors)
 
 
 def launch_backward(
@@ -53,6 +46,6 @@ def launch_backward(
         allocate(out_features) if needs[6] else None,
     ]
     if batch:
-        launch(kernel, options, inputs[:6], (*extra, *found))
+        launch(kernel, options, (*inputs[:6], *extra, *found))
     found[1:1] = None, None
     return native.as_needed(found, needs, inputs)

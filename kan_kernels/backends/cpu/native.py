@@ -1,7 +1,6 @@
-"""The compiled module for this processor, and how tensors are handed to it."""
+"""The compiled module for this processor, and how its results are handed back."""
 
 import importlib
-from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -23,25 +22,6 @@ def load(instruction_set: str) -> ModuleType:
 
 
 module: Any = None if ABSENCE else load(instruction_sets()[-1])
-
-
-def addresses(
-    dtype: torch.dtype, tensors: Iterable[Tensor | None], copies: list[Tensor]
-) -> list[int]:
-    """Where each tensor lies as a contiguous array of `dtype`, or 0 for None.
-
-    Those that had to be converted go into `copies`, which must outlive the kernel's call.
-    """
-    found = []
-    for tensor in tensors:
-        if tensor is None:
-            found.append(0)
-            continue
-        if tensor.dtype is not dtype or not tensor.is_contiguous():
-            tensor = tensor.to(dtype).contiguous()
-            copies.append(tensor)
-        found.append(tensor.data_ptr())
-    return found
 
 
 def as_needed(

@@ -40,9 +40,7 @@ def _launch(
 ) -> None:
     dtype = compute_dtype(x.dtype)
     inverse_widths = log_sigmas.to(dtype).mul(-0.5).exp_()
-    tensors = (x, centres, inverse_widths, *rest)
-    copies: list[Tensor] = []
     kernel(
-        torch.get_num_threads(), dtype.itemsize, *x.shape, len(centres), *options,
-        log_sigmas.dim() == 2, *native.addresses(dtype, tensors, copies),
+        dtype.itemsize, torch.get_num_threads(), dtype.itemsize, *x.shape, len(centres), *options,
+        log_sigmas.dim() == 2, x, centres, inverse_widths, *rest,
     )  # fmt: skip

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from kan_kernels.backends.cuda import native
-from kan_kernels.backends.cuda.native import addresses, dense
 from kan_kernels.backends.options import EdgeOptions
 
 
@@ -17,11 +16,9 @@ def backward(
     options: EdgeOptions, needs: tuple[bool, ...], grad: Tensor, x: Tensor, knots: Tensor
 ) -> list[Tensor | None]:
     by_x = x.new_empty(x.shape)
-    _launch("basis_backward", options, x, knots, grad, by_x)
+    _launch("basis_backward", options, x, knots, grad.to(x.dtype), by_x)
     return [by_x, None]
 
 
 def _launch(kernel: str, options: EdgeOptions, x: Tensor, knots: Tensor, *others: Tensor) -> None:
-    knots = knots.contiguous()
-    x, *rest = dense(x.dtype, x, *others)
-    native.launch(kernel, x.get_device(), *native.samples(options, x, knots), *addresses(rest))
+    native.launch(kernel, x.get_device(), *native.samples(options, x, knots), *others)

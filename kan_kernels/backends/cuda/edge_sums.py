@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from kan_kernels.backends.cuda.edges import Layer
-from kan_kernels.backends.cuda.native import addresses, dense
+from kan_kernels.backends.cuda.native import dense
 from kan_kernels.backends.options import EdgeOptions
 
 
@@ -13,7 +13,7 @@ def forward(options: EdgeOptions, *inputs: Any) -> Tensor:
     layer, pivot = _prepare(options, *inputs)
     sums = pivot.new_empty(3, *pivot.shape)
     partials, chunks = layer.partials(3)
-    layer.launch("edge_sums_forward", *addresses([pivot, sums, partials]), chunks)
+    layer.launch("edge_sums_forward", pivot, sums, partials, chunks)
     return sums
 
 

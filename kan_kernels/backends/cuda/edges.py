@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from kan_kernels.backends.cuda import native
-from kan_kernels.backends.cuda.native import addresses, dense
+from kan_kernels.backends.cuda.native import dense
 from kan_kernels.backends.options import EdgeOptions
 
 
 def forward(options: EdgeOptions, *inputs: Any) -> Tensor:
     layer = Layer(options, *inputs)
     y = layer.coefficients.new_empty(layer.batch, layer.out_features)
-    layer.launch("edges_forward", *addresses([layer.bias, y]))
+    layer.launch("edges_forward", layer.bias, y)
     return y
 
 
@@ -27,7 +27,7 @@ def backward(
 
 
 class Layer:
-    """A layer's tensors as the kernels read them. It keeps any copies alive until the launch."""
+    """A layer's tensors as the kernels read them."""
 
     __slots__ = (
         "options", "x", "factor", "knots", "coefficients", "scale", "base_weight", "bias",
@@ -39,19 +39,19 @@ class Layer:
     ) -> None:
         self.options = options
         self.x, self.factor = dense(x.dtype, x, factor)
-        self.knots = knots.contiguous()
+        self.knots = knots
         self.coefficients: Tensor
         self.coefficients, self.scale, self.base_weight, self.bias = dense(
             weights[0].dtype, *weights
         )
         self.batch, self.out_features = x.shape[0], weights[0].shape[2]
 
-    def launch(self, kernel: str, *fields: int) -> None:
+    def launch(self, kernel: str, *fields: Tensor | int | None) -> None:
         """Run a kernel whose arguments begin with `Layer` of csrc/cuda/layer.h."""
         native.launch(
             kernel, self.x.get_device(), *native.samples(self.options, self.x, self.knots),
             self.out_features, native.DTYPES[self.coefficients.dtype],
-            *addresses([self.factor, self.coefficients, self.scale, self.base_weight]), *fields,
+            self.factor, self.coefficients, self.scale, self.base_weight, *fields,
         )  # fmt: skip
 
     def partials(self, values_per_edge: int) -> tuple[Tensor, int]:
@@ -75,5 +75,5 @@ class Layer:
         partials, chunks = (
             self.partials(self.coefficients.shape[1] + 2) if any(by_weights) else (None, 0)
         )
-        self.launch(kernel, *addresses([*sources, *found, partials]), chunks)
+        self.launch(kernel, *sources, *found, partials, chunks)
         return found

@@ -20,30 +20,26 @@ current_device = torch.cuda.current_device
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # not in CPU builds
 
 
-def launch(kernel: str, device: int, *fields: int) -> None:
+def launch(kernel: str, device: int, *fields: Tensor | int | None) -> None:
     """Queue a function of the module on torch's current stream of that device."""
     if device == current_device():
-        getattr(module, kernel)(current_stream(device), *fields)
+        getattr(module, kernel)(0, current_stream(device), *fields)
     else:
         with torch.cuda.device(device):
-            getattr(module, kernel)(current_stream(device), *fields)
+            getattr(module, kernel)(0, current_stream(device), *fields)
 
 
 def dense(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
-    """The tensors as the kernels read them. Keep the list until the kernel is queued."""
+    """The tensors in one dtype, and contiguous so that gradients made like them are too."""
     return [
         t if t is None or (t.dtype is dtype and t.is_contiguous()) else t.to(dtype).contiguous()
         for t in tensors
     ]
 
 
-def addresses(tensors: list[Any]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
-def samples(options: EdgeOptions, x: Tensor, knots: Tensor) -> tuple[int, ...]:
-    """The fields of `Samples` in csrc/cuda/points.h, for contiguous tensors."""
-    return *options, *x.shape, knots.shape[1], DTYPES[x.dtype], x.data_ptr(), knots.data_ptr()
+def samples(options: EdgeOptions, x: Tensor, knots: Tensor) -> tuple[Tensor | int, ...]:
+    """The fields of `Samples` in csrc/cuda/points.h."""
+    return *options, *x.shape, knots.shape[1], DTYPES[x.dtype], x, knots
 
 
 def count_chunks(batch: int, tile_rows: int, blocks_each: int, values_each: int) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kan_kernels.backends.cuda import native
-from kan_kernels.backends.cuda.native import addresses, dense
+from kan_kernels.backends.cuda.native import dense
 from kan_kernels.backends.options import RbfOptions, compute_dtype
 
 _TILE_ROWS = 32
@@ -17,7 +17,7 @@ def forward(options: RbfOptions, x: Tensor, centres: Tensor, log_sigmas: Tensor)
     batch, out_features = x.shape[0], centres.shape[0]
     y = centres.new_empty(batch, out_features)
     chunks = native.count_chunks(batch, _TILE_ROWS, -(-out_features // _TILE_CENTRES), 1)
-    tensors = [x.contiguous(), *dense(centres.dtype, centres, log_sigmas), y]
+    tensors = [x, *dense(centres.dtype, centres, log_sigmas), y]
     _launch("rbf_forward", options, tensors, chunks)
     return y
 
@@ -48,5 +48,5 @@ def _launch(kernel: str, options: RbfOptions, tensors: list[Any], chunks: int) -
     widths_each = log_sigmas.shape[1] if log_sigmas.dim() == 2 else 1
     native.launch(
         kernel, x.get_device(), options.kernel, *x.shape, centres.shape[0], widths_each,
-        native.DTYPES[x.dtype], native.DTYPES[centres.dtype], *addresses(tensors), chunks,
+        native.DTYPES[x.dtype], native.DTYPES[centres.dtype], *tensors, chunks,
     )  # fmt: skip
