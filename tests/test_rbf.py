@@ -33,6 +33,13 @@ def check(target, inputs, order=1, function=rbf, **options):
         assert not mismatches(derivatives(partial(function, **options), order), inputs)
 
 
+def slopes_of(function):
+    def slopes(x, *weights):
+        return torch.autograd.grad(function(x, *weights).sin().sum(), x, create_graph=True)[0]
+
+    return slopes
+
+
 def test_the_reference_equals_scikit_learn():
     x, centres = torch.randn(30, 4).double(), torch.randn(7, 4).double()
     with kk.use_backend("reference"):
@@ -57,7 +64,8 @@ def test_dtypes_and_kernels(target, dtype, kernel, in_features, per_input):
 @both_widths
 @pytest.mark.parametrize(
     "shape",
-    [(0, 3, 2), (1, 1, 1), (3, 8, 1300), (1500, 3, 40), (300, 20, 600), (40, 784, 70)],
+    [(0, 3, 2), (1, 1, 1), (3, 8, 1300), (1500, 3, 40), (300, 20, 600), (40, 784, 70)]
+    + [(5, 700, 39), (70, 150, 3)],  # few samples, and few centres
     ids=str,
 )
 def test_shapes(target, shape, per_input):
@@ -144,11 +152,34 @@ def test_a_non_finite_input_spoils_its_own_row_only(target, value, in_features):
     ("batch", "outputs", "order"), [(0, 2, 1), (300, 1, 1), (300, 3, 1), (9, 2, 2)]
 )
 def test_read_out_in_chunks(backend, batch, outputs, order, monkeypatch):
-    for name in ("_CPU_PAIRS", "_GPU_PAIRS", "_LEAST_ROWS"):
-        monkeypatch.setattr(kk.ops.rbf_readout, name, max(batch // 3, 1))
+    for name in ("_CPU_VALUES", "_GPU_VALUES", "_LEAST_ROWS"):
+        monkeypatch.setattr(kk.ops.rbf, name, max(batch // 3, 1))
     inputs = make_inputs(backend, batch, 3, 11, dtype=torch.float64)
     weight, bias = (
         torch.randn(shape).to(inputs[0]).requires_grad_() for shape in ((outputs, 11), outputs)
     )
     torch.testing.assert_close(rbf_linear(*inputs, weight, bias), rbf(*inputs) @ weight.T + bias)
     check(backend, [*inputs, weight, bias], order, rbf_linear)
+
+
+@both_widths
+@pytest.mark.parametrize("by_x_alone", [False, True])
+def test_second_derivatives_in_chunks(backend, per_input, by_x_alone, monkeypatch):
+    for name in ("_CPU_VALUES", "_GPU_VALUES", "_LEAST_ROWS"):
+        monkeypatch.setattr(kk.ops.rbf, name, 4)
+    inputs = make_inputs(backend, 9, 3, 5, per_input, torch.float64)
+    check(backend, inputs, 2, slopes_of(rbf) if by_x_alone else rbf)
+
+
+@each_kernel
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_a_loss_on_the_slopes_is_accurate_in_float32(backend, kernel, offset):
+    x, centres, log_sigmas = (t.detach() for t in make_inputs(backend, 30, 5, 9))
+    places = offset * torch.randn(3, 5, device=backend.device)
+    inputs = [x + places.repeat(10, 1), centres + places.repeat(3, 1), log_sigmas]
+    compute = derivatives(slopes_of(partial(rbf, kernel=kernel)))
+    found = compute(*(t.requires_grad_() for t in inputs))
+    with kk.use_backend("reference"):
+        exact = compute(*(t.detach().double().requires_grad_() for t in inputs))
+    for name, value in exact.items():
+        assert (found[name] - value).abs().max() <= 1e-5 * value.abs().max(), name

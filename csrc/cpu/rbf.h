@@ -11,14 +11,16 @@ namespace kan {
 struct RbfArguments {
   int64_t threads, scalar_bytes;
   int64_t batch, in, out, profile, per_input;
-  const void *x, *centres, *inverse_widths;  // the last is exp(-log_sigmas / 2)
+  const void *x, *centres, *log_sigmas;
 };
 
 template <class T>
 struct Rbf {
   int64_t threads, batch, in, out, profile;
   bool per_input;
-  const T *x, *centres, *inverse_widths;
+  const T *x, *centres;
+  const Buffer<T> widths_memory;
+  T* const inverse_widths;  // exp(-log_sigmas / 2)
   // Whether each difference is scaled before it is squared. With one width per centre, scaling the
   // sum instead is cheaper, unless the squares could leave T's range.
   bool scale_first;
@@ -32,8 +34,18 @@ struct Rbf {
         per_input(a.per_input),
         x(static_cast<const T*>(a.x)),
         centres(static_cast<const T*>(a.centres)),
-        inverse_widths(static_cast<const T*>(a.inverse_widths)),
+        widths_memory(out * (per_input ? in : 1)),
+        inverse_widths(widths_memory.get()),
         scale_first(per_input) {
+    const Range all{0, out * (per_input ? in : 1)};
+    const int64_t parts = useful_threads(threads, all.size());
+    run_tasks(parts, threads, [&](int64_t part) {
+      const auto [begin, end] = all.part(part, parts, kLanes<T>);
+      for (int64_t at = begin; at < end; at += kLanes<T>) {
+        const Vec<T> log_sigma = load(static_cast<const T*>(a.log_sigmas) + at, end - at);
+        store(inverse_widths + at, VectorMath<T>::wide_exp(T(-0.5) * log_sigma), end - at);
+      }
+    });
     for (int64_t o = 0; !scale_first && o < out; o += kLanes<T>) {
       const Vec<T> r = load(inverse_widths + o, out - o);
       scale_first = any(((r < T(1e-6)) | (r > T(1e6))) & first_lanes<T>(min(out - o, kLanes<T>)));

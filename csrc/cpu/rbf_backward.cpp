@@ -9,7 +9,7 @@ namespace {
 struct BackwardArguments {
   RbfArguments layer;
   const void *y, *grad;
-  void *x, *centres, *log_sigmas;  // their gradients; x's may be null
+  void *x, *centres, *log_sigmas;  // their gradients; x's may be null, or both of the others
 };
 
 template <class T>
@@ -27,8 +27,7 @@ struct Job {
 constexpr int kHeld = kRegisters / 4;  // centres whose values and two gradients stay in registers
 
 // One vector of inputs, kHeld centres and a tile of samples. `rows` holds each sample's x and then
-// its gradient. `slopes` is [sample][kHeld]; unless
-// ScaleFirst, it holds s r².
+// its gradient. `slopes` is [sample][kHeld]; unless ScaleFirst, it holds s r².
 template <class T, bool ScaleFirst, bool ByX>
 KAN_INLINE void add_pairs(T* rows, const T* slopes, int64_t samples, const Vec<T>* centres,
                           const Vec<T>* widths, Vec<T>* pulls, Vec<T>* spreads) {
@@ -49,79 +48,101 @@ KAN_INLINE void add_pairs(T* rows, const T* slopes, int64_t samples, const Vec<T
   }
 }
 
+// Lays the slopes of a tile out as `add_pairs` reads them, in groups of kHeld centres.
+template <class T, bool ScaleFirst>
+void pack_slopes(const Job<T>& job, Range samples, Range outputs, T* slopes, int64_t group_size) {
+  constexpr int L = kLanes<T>, kStep = max(L, kHeld);
+  for (int64_t b = 0; b < samples.size(); ++b) {
+    for (int64_t o = 0; o < outputs.size(); o += kStep) {
+      T row[kStep] = {};
+      for (int at = 0; at < kStep && o + at < outputs.size(); at += L) {
+        const int64_t centre = outputs.begin + o + at, lanes = outputs.end - centre;
+        Vec<T> s = job.slope(samples.begin + b, centre, lanes);
+        if (!ScaleFirst) {
+          const Vec<T> r = load(job.layer.inverse_widths + centre, lanes);
+          s *= r * r;
+        }
+        store(row + at, s);
+      }
+      KAN_UNROLL
+      for (int at = 0; at < kStep; at += kHeld) {
+        std::memcpy(slopes + (o + at) / kHeld * group_size + b * kHeld, row + at,
+                    kHeld * sizeof(T));
+      }
+    }
+  }
+}
+
 // Vectorised over inputs, so neither gradient needs a sum across lanes.
-template <class T, bool ScaleFirst, bool ByX>
+template <class T, bool ScaleFirst, bool ByX, bool ByWeights>
 void backward_wide(const Job<T>& job, Range all_samples, Range all_centres) {
   constexpr int L = kLanes<T>, kTile = 128, kBlock = 32 * kHeld;
   const Rbf<T>& layer = job.layer;
-  const int64_t in = layer.in, group_size = kTile * kHeld + 16;
+  const int64_t in = layer.in, tile = min(kTile, all_samples.size()),
+                group_size = tile * kHeld + 16;
+  // With few samples, more inputs fit in the cache, and the centres are read along their rows.
+  const int64_t span = kTile / tile * L;
   Buffer<T> slopes(kBlock / kHeld * group_size), rows(2 * kTile * L), spread_sums(kBlock * L);
+
+  const auto add_group = [&](Range samples, Range outputs, int64_t first, int64_t i,
+                             T* own_rows) __attribute__((always_inline)) {
+    const int64_t lanes = in - i;
+    const bool add = samples.begin > all_samples.begin;
+    Vec<T> centres[kHeld], widths[kHeld], pulls[kHeld] = {}, spreads[kHeld] = {};
+    KAN_UNROLL
+    for (int n = 0; n < kHeld; ++n) {
+      const int64_t o = min(first + n, outputs.end - 1);
+      centres[n] = load(layer.centres + o * in + i, lanes);
+      if (ByWeights) __builtin_prefetch(job.by_centres + o * in + i);
+      __builtin_prefetch(layer.centres + min(o + kHeld, outputs.end - 1) * in + i);
+      if (!ScaleFirst) continue;
+      widths[n] = layer.per_input ? load(layer.inverse_widths + o * in + i, lanes)
+                                  : broadcast(layer.inverse_widths[o]);
+    }
+    const T* group = &slopes[(first - outputs.begin) / kHeld * group_size];
+    add_pairs<T, ScaleFirst, ByX>(own_rows, group, samples.size(), centres,
+                                  ScaleFirst ? opaque(widths) : nullptr, pulls, spreads);
+    KAN_UNROLL
+    for (int n = 0; n < kHeld * ByWeights; ++n) {
+      const int64_t o = first + n;
+      if (o >= outputs.end) continue;
+      deposit(job.by_centres + o * in + i, ScaleFirst ? -2 * pulls[n] * widths[n] : -2 * pulls[n],
+              lanes, add);
+      if (layer.per_input) {
+        deposit(job.by_log_sigmas + o * in + i, -spreads[n], lanes, add);
+      } else {
+        deposit(&spread_sums[(o - outputs.begin) * L], spreads[n], L, true);
+      }
+    }
+  };
 
   all_centres.in_pieces(kBlock, kHeld, [&](Range outputs) {
     std::memset(spread_sums.get(), 0, outputs.size() * L * sizeof(T));
     all_samples.in_pieces(kTile, 1, [&](Range samples) {
-      const bool add = samples.begin > all_samples.begin;
-      for (int64_t b = 0; b < samples.size(); ++b) {
-        constexpr int kStep = max(L, kHeld);
-        for (int64_t o = 0; o < outputs.size(); o += kStep) {
-          T row[kStep] = {};
-          for (int at = 0; at < kStep && o + at < outputs.size(); at += L) {
-            const int64_t centre = outputs.begin + o + at, lanes = outputs.end - centre;
-            Vec<T> s = job.slope(samples.begin + b, centre, lanes);
-            if (!ScaleFirst)
-              s *= load(layer.inverse_widths + centre, lanes) *
-                   load(layer.inverse_widths + centre, lanes);
-            store(row + at, s);
+      pack_slopes<T, ScaleFirst>(job, samples, outputs, slopes.get(), group_size);
+      for (int64_t start = 0; start < in; start += span) {
+        const auto for_each_vector = [&](auto body) __attribute__((always_inline)) {
+          for (int64_t i = start; i < min(start + span, in); i += L)
+            body(i, &rows[2 * tile * (i - start)]);
+        };
+        for_each_vector([&](int64_t i, T* own) {
+          for (int64_t b = 0; b < samples.size(); ++b) {
+            store(own + 2 * b * L, load(layer.x + (samples.begin + b) * in + i, in - i));
+            store(own + (2 * b + 1) * L, Vec<T>{});
           }
-          KAN_UNROLL
-          for (int at = 0; at < kStep; at += kHeld) {
-            std::memcpy(&slopes[(o + at) / kHeld * group_size + b * kHeld], row + at,
-                        kHeld * sizeof(T));
-          }
-        }
-      }
-
-      for (int64_t i = 0; i < in; i += L) {
-        const int64_t lanes = in - i;
-        for (int64_t b = 0; b < samples.size(); ++b) {
-          store(&rows[2 * b * L], load(layer.x + (samples.begin + b) * in + i, lanes));
-          store(&rows[(2 * b + 1) * L], Vec<T>{});
-        }
+        });
         for (int64_t first = outputs.begin; first < outputs.end; first += kHeld) {
-          Vec<T> centres[kHeld], widths[kHeld], pulls[kHeld] = {}, spreads[kHeld] = {};
-          KAN_UNROLL
-          for (int n = 0; n < kHeld; ++n) {
-            const int64_t o = min(first + n, outputs.end - 1);
-            centres[n] = load(layer.centres + o * in + i, lanes);
-            __builtin_prefetch(job.by_centres + o * in + i);
-            __builtin_prefetch(layer.centres + min(o + kHeld, outputs.end - 1) * in + i);
-            if (!ScaleFirst) continue;
-            widths[n] = layer.per_input ? load(layer.inverse_widths + o * in + i, lanes)
-                                        : broadcast(layer.inverse_widths[o]);
-          }
-          const T* group = &slopes[(first - outputs.begin) / kHeld * group_size];
-          add_pairs<T, ScaleFirst, ByX>(rows.get(), group, samples.size(), centres,
-                                        ScaleFirst ? opaque(widths) : nullptr, pulls, spreads);
-          KAN_UNROLL
-          for (int n = 0; n < kHeld; ++n) {
-            const int64_t o = first + n;
-            if (o >= outputs.end) continue;
-            deposit(job.by_centres + o * in + i,
-                    ScaleFirst ? -2 * pulls[n] * widths[n] : -2 * pulls[n], lanes, add);
-            if (layer.per_input) {
-              deposit(job.by_log_sigmas + o * in + i, -spreads[n], lanes, add);
-            } else {
-              deposit(&spread_sums[(o - outputs.begin) * L], spreads[n], L, true);
-            }
-          }
+          for_each_vector([&](int64_t i, T* own) { add_group(samples, outputs, first, i, own); });
         }
-        for (int64_t b = 0; ByX && b < samples.size(); ++b) {
-          deposit(job.by_x + (samples.begin + b) * in + i, 2 * load(&rows[(2 * b + 1) * L]), lanes,
-                  outputs.begin > all_centres.begin);
-        }
+        for_each_vector([&](int64_t i, T* own) {
+          for (int64_t b = 0; ByX && b < samples.size(); ++b) {
+            deposit(job.by_x + (samples.begin + b) * in + i, 2 * load(own + (2 * b + 1) * L),
+                    in - i, outputs.begin > all_centres.begin);
+          }
+        });
       }
     });
-    for (int64_t o = outputs.begin; !layer.per_input && o < outputs.end; ++o) {
+    for (int64_t o = outputs.begin; ByWeights && !layer.per_input && o < outputs.end; ++o) {
       job.by_log_sigmas[o] = -sum_lanes<T>(load(&spread_sums[(o - outputs.begin) * L]));
     }
   });
@@ -181,6 +202,7 @@ void backward_narrow(const Job<T> job, Range all_samples, Range all_centres) {
                   outputs.begin > all_centres.begin);
         }
       });
+      if (!job.by_centres) return;
       const bool add = run.begin > all_samples.begin;
       const int sigmas = layer.per_input ? In : 1;
       store_columns(pull_sums, stride, outputs.size(), In, job.by_centres + outputs.begin * In, In,
@@ -200,8 +222,11 @@ void backward(const Job<T>& job, Range samples, Range centres) {
                                                                                 centres);
     });
   }
-  with_constant<0, 3>(2 * job.layer.scale_first + !!job.by_x, [&](auto form) {
-    backward_wide<T, form / 2, form % 2>(job, samples, centres);
+  with_constant<0, 1>(job.layer.scale_first, [&](auto scale_first) {
+    const auto run = !job.by_x        ? backward_wide<T, scale_first, false, true>
+                     : job.by_centres ? backward_wide<T, scale_first, true, true>
+                                      : backward_wide<T, scale_first, true, false>;
+    run(job, samples, centres);
   });
 }
 

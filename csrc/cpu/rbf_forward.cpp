@@ -1,4 +1,4 @@
-// The RBF layer's forward pass, vectorised over centres.
+// The RBF layer's forward pass, vectorised over centres or over inputs.
 #include "../binding.h"
 #include "rbf.h"
 
@@ -14,7 +14,15 @@ constexpr int kVectors = kRegisters / 8, kSamples = 4;
 constexpr int kRun = 128;  // inputs summed apart, which keeps rounding down
 constexpr int kPackedBytes = 256 << 10;
 
-// `poison` is 0 per sample, or NaN for one that is not finite.
+// 0 for a finite sample, else NaN: an infinite x must not pass for a far-away one.
+template <class T>
+T poison_of(const Rbf<T>& layer, int64_t b) {
+  const int64_t in = layer.in;
+  Vec<T> zeros{};
+  for (int64_t i = 0; i < in; i += kLanes<T>) zeros += 0 * load(layer.x + b * in + i, in - i);
+  return any(zeros != 0) ? NAN : 0;
+}
+
 template <class T, int Vectors, bool ScaleFirst>
 void write_chunk(const Rbf<T>& layer, const T* centres, const T* widths, Range samples, Range chunk,
                  const T* poison, T* y) {
@@ -55,7 +63,7 @@ void write_chunk(const Rbf<T>& layer, const T* centres, const T* widths, Range s
 }
 
 template <class T>
-void forward(const Rbf<T>& layer, Range all_samples, Range all_centres, T* y) {
+void forward_packed(const Rbf<T>& layer, Range all_samples, Range all_centres, T* y) {
   constexpr int L = kLanes<T>, kChunk = kVectors * L, kTile = 32;
   const FlushDenormals flush;
   const int64_t in = layer.in, width_rows = layer.scale_first ? in : 1;
@@ -63,11 +71,8 @@ void forward(const Rbf<T>& layer, Range all_samples, Range all_centres, T* y) {
   const int64_t block = min(fitting, round_up(all_centres.size(), kChunk));
   Buffer<T> centres(block * in), widths(block * width_rows), poison(all_samples.size());
 
-  for (int64_t b = all_samples.begin; b < all_samples.end; ++b) {
-    Vec<T> zeros{};
-    for (int64_t i = 0; i < in; i += L) zeros += 0 * load(layer.x + b * in + i, in - i);
-    poison[b - all_samples.begin] = any(zeros != 0) ? NAN : 0;
-  }
+  for (int64_t b = 0; b < all_samples.size(); ++b)
+    poison[b] = poison_of(layer, all_samples.begin + b);
   all_centres.in_pieces(block, kChunk, [&](Range outputs) {
     const auto for_each_chunk = [&](auto body) {
       for (int64_t o = outputs.begin, at = 0; o < outputs.end; o += kChunk, at += kChunk) {
@@ -89,6 +94,85 @@ void forward(const Rbf<T>& layer, Range all_samples, Range all_centres, T* y) {
   });
 }
 
+// sums[s][n] is a vector whose lanes add up to the distance from sample s to centre n.
+template <class T, int Samples, int Centres, bool ScaleFirst>
+void sum_along_inputs(const Rbf<T>& layer, int64_t b, int64_t o, T* sums) {
+  constexpr int L = kLanes<T>;
+  const int64_t in = layer.in;
+  const T *x = layer.x + b * in, *centres = layer.centres + o * in;
+  const T* widths = layer.inverse_widths + o * (layer.per_input ? in : 1);
+  Range{0, in}.in_pieces(kRun * L / 4, L, [&](Range run) __attribute__((always_inline)) {
+    Vec<T> sum[Samples][Centres] = {};
+    const auto add = [&](int64_t i, int64_t lanes) __attribute__((always_inline)) {
+      Vec<T> rows[Samples];
+      KAN_UNROLL
+      for (int s = 0; s < Samples; ++s) rows[s] = load(x + s * in + i, lanes);
+      KAN_UNROLL
+      for (int n = 0; n < Centres; ++n) {
+        const Vec<T> centre = load(centres + n * in + i, lanes);
+        Vec<T> width{};
+        if (ScaleFirst)
+          width = layer.per_input ? load(widths + n * in + i, lanes) : broadcast(widths[n]);
+        KAN_UNROLL
+        for (int s = 0; s < Samples; ++s) {
+          const Vec<T> difference = ScaleFirst ? (rows[s] - centre) * width : rows[s] - centre;
+          sum[s][n] += difference * difference;
+        }
+      }
+    };
+    int64_t i = run.begin;
+    for (; i + L <= run.end; i += L) add(i, L);
+    if (i < run.end) add(i, run.end - i);
+    KAN_UNROLL
+    for (int k = 0; k < Samples * Centres; ++k) {
+      const int s = k / Centres, n = k % Centres;
+      deposit(sums + (s * L + n) * L, sum[s][n], L, run.begin > 0);
+    }
+  });
+}
+
+// Reads the centres where they lie: for too few samples to repay packing, or too few centres to
+// fill a vector.
+template <class T, bool ScaleFirst>
+void forward_in_place(const Rbf<T>& layer, Range all_samples, Range all_centres, T* y) {
+  constexpr int L = kLanes<T>, kCentres = min(L, kVectors), kTile = 16;
+  const FlushDenormals flush;
+  alignas(64) T sums[kSamples * L * L] = {}, poison[kTile];
+  all_samples.in_pieces(kTile, kSamples, [&](Range samples) {
+    for (int64_t b = 0; b < samples.size(); ++b) poison[b] = poison_of(layer, samples.begin + b);
+    for (int64_t o = all_centres.begin; o < all_centres.end; o += L) {
+      const int64_t lanes = min(L, all_centres.end - o);
+      const Vec<T> r = ScaleFirst ? broadcast(T(1)) : load(layer.inverse_widths + o, lanes);
+      for (int64_t b = samples.begin, rows; b < samples.end; b += rows) {
+        rows = samples.end - b < kSamples ? 1 : kSamples;
+        for (int64_t n = 0, count; n < lanes; n += count) {
+          count = lanes - n < kCentres ? 1 : kCentres;
+          const auto sum = rows > 1    ? count > 1
+                                             ? sum_along_inputs<T, kSamples, kCentres, ScaleFirst>
+                                             : sum_along_inputs<T, kSamples, 1, ScaleFirst>
+                           : count > 1 ? sum_along_inputs<T, 1, kCentres, ScaleFirst>
+                                       : sum_along_inputs<T, 1, 1, ScaleFirst>;
+          sum(layer, b, o + n, sums + n * L);
+        }
+        for (int64_t s = 0; s < rows; ++s) {
+          const Vec<T> distance = sum_each(sums + s * L * L) * (r * r);
+          const Vec<T> value = radial_value<VectorMath<T>>(layer.profile, distance);
+          store(y + (b + s) * layer.out + o, value + poison[b + s - samples.begin], lanes);
+        }
+      }
+    }
+  });
+}
+
+// By the cycles that each form takes.
+template <class T>
+bool packing_pays(const Rbf<T>& layer) {
+  constexpr int L = kLanes<T>;
+  const double vectors = ceil_div(layer.out, L), batch = layer.batch;
+  const double packed = (round_up(layer.batch, kSamples) + 8) * vectors * layer.in;
+  return packed < batch * (layer.out * (ceil_div(layer.in, L) + 2) + 2 * L * vectors);
+}
+
 const char* rbf_forward(const ForwardArguments& a) {
   return with_scalar(a.layer.scalar_bytes, [&](auto scalar) {
     using T = decltype(scalar);
@@ -99,6 +183,9 @@ const char* rbf_forward(const ForwardArguments& a) {
     const bool by_centres = layer.batch < 32 * threads && layer.out > kChunk;
     const int64_t parts = min(threads, by_centres ? ceil_div(layer.out, kChunk) : layer.batch);
     const Range samples{0, layer.batch}, centres{0, layer.out};
+    const auto forward = packing_pays(layer) ? forward_packed<T>
+                         : layer.scale_first ? forward_in_place<T, true>
+                                             : forward_in_place<T, false>;
     run_tasks(layer.batch ? parts : 0, layer.threads, [&](int64_t part) {
       forward(layer, by_centres ? samples : samples.part(part, parts),
               by_centres ? centres.part(part, parts, kChunk) : centres, static_cast<T*>(a.y));

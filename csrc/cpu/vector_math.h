@@ -11,8 +11,20 @@ struct VectorMath {
 
   // For x <= 0, within an ulp. It gives 0 well above the smallest normal number, so that products
   // with the result, in torch's kernels too, do not become denormal.
-  static KAN_INLINE V exp(V x) {
-    constexpr bool single = sizeof(T) == 4;
+  static KAN_INLINE V exp(V x) { return x < T(single ? -70 : -670) ? V{} : exp_of_normal(x); }
+
+  // For any x. It gives 0 in place of a denormal number.
+  static KAN_INLINE V wide_exp(V x) {
+    constexpr T limit = single ? 87.3 : 708.3;
+    return x < -limit ? V{} : x > limit + 1 ? broadcast(T(INFINITY)) : exp_of_normal(x);
+  }
+
+  static KAN_INLINE V sqrt(V x) { return square_root<T>(x); }
+
+ private:
+  static constexpr bool single = sizeof(T) == 4;
+
+  static KAN_INLINE V exp_of_normal(V x) {
     constexpr int mantissa = single ? 23 : 52, bias = single ? 127 : 1023, terms = single ? 7 : 13;
     constexpr T ln2_high = 0.693359375, ln2_low = -2.1219444005469058277e-4;
     // Adding this rounds to an integer, and leaves a biased exponent in the low bits.
@@ -27,10 +39,8 @@ struct VectorMath {
     KAN_UNROLL
     for (int k = terms; k > 0; --k) taylor = taylor * r + T(coefficient *= k);
     using Bits = Vec<std::make_unsigned_t<Int<T>>>;
-    return x < T(single ? -70 : -670) ? V{} : taylor * V(Bits(rounded) << mantissa);
+    return taylor * V(Bits(rounded) << mantissa);
   }
-
-  static KAN_INLINE V sqrt(V x) { return square_root<T>(x); }
 };
 
 }  // namespace kan

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,6 +50,14 @@ def only_kernel_remains(raw_keys: int) -> bool:
     """Whether a set of dispatch keys holds nothing between autograd and the device's kernel."""
     keys = torch.DispatchKeySet.from_raw_repr(raw_keys) & torch._C._after_autograd_keyset
     return keys.highestPriorityTypeId() in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
+
+
+def wants_gradient(node: Any) -> bool:
+    """Whether the backward pass under way has any use for a gradient that is sent to this node."""
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # its answer for a leaf that `autograd.grad` returns the gradient of
+        return True
 
 
 def needs_plain_torch(knots: Tensor | None) -> str | None:

@@ -7,8 +7,8 @@ from torch import Tensor
 from kan_kernels.backends.choice import choose
 from kan_kernels.backends.options import RBF_KERNELS, RbfOptions
 from kan_kernels.functional.arguments import check_float, check_like, run_layer
+from kan_kernels.ops.rbf import chunk_rows
 from kan_kernels.ops.rbf import rbf as rbf_op
-from kan_kernels.ops.rbf_readout import chunk_rows
 from kan_kernels.ops.rbf_readout import rbf_readout as readout_op
 
 

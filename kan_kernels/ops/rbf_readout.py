@@ -10,14 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kan_kernels.backends.options import RbfOptions, compute_dtype
+from kan_kernels.backends.options import RbfOptions
 from kan_kernels.backends.reference import rbf as reference_rbf
 from kan_kernels.ops.call import Call, Needs, Tensors, add
 from kan_kernels.ops.fused_op import FusedOp
+from kan_kernels.ops.rbf import chunk_rows, like_inputs, widened
 from kan_kernels.ops.rbf import rbf as rbf_op
-
-_CPU_PAIRS, _GPU_PAIRS = 1 << 19, 1 << 23  # of a sample and a centre, in one chunk
-_LEAST_ROWS = 128  # each chunk reads all the centres
 
 
 class _RbfReadout(FusedOp):
@@ -27,7 +25,7 @@ class _RbfReadout(FusedOp):
 
     @staticmethod
     def reference(options: RbfOptions, *inputs: Any) -> Tensor:
-        x, centres, log_sigmas, weight, bias = _widened(inputs, inputs[0])
+        x, centres, log_sigmas, weight, bias = widened(inputs, inputs[0])
         y = F.linear(reference_rbf.forward(options, x, centres, log_sigmas), weight, bias)
         return y.to(inputs[3].dtype)
 
@@ -36,8 +34,8 @@ class _RbfReadout(FusedOp):
         return torch.empty(x.shape[0], weight.shape[0], dtype=weight.dtype, device=x.device)
 
     def tangent(self, call: Call, inputs: Any, directions: Any) -> Tensor:
-        *layer, weight, _ = _widened(inputs, inputs[0])
-        *dlayer, dweight, dbias = _widened(directions, inputs[0])
+        *layer, weight, _ = widened(inputs, inputs[0])
+        *dlayer, dweight, dbias = widened(directions, inputs[0])
         found = weight.new_zeros(layer[0].shape[0], weight.shape[0])
         if any(direction is not None for direction in dlayer):
             found = found + rbf_op.tangent(call, layer, dlayer) @ weight.T
@@ -46,7 +44,7 @@ class _RbfReadout(FusedOp):
         return (found if dbias is None else found + dbias).to(inputs[3].dtype)
 
     def run_forward(self, backend: str, options: RbfOptions, inputs: Any) -> Tensor:
-        x, centres, log_sigmas, weight, bias = _widened(inputs, inputs[0])
+        x, centres, log_sigmas, weight, bias = widened(inputs, inputs[0])
         size, y = chunk_rows(centres), self.empty_output(options, *inputs)
         for rows, into in zip(x.split(size), y.split(size), strict=True):
             values = rbf_op.run_forward(backend, options, (rows, centres, log_sigmas))
@@ -57,7 +55,7 @@ class _RbfReadout(FusedOp):
         return y
 
     def run_backward(self, call: Call, needs: Needs, grad: Tensor, saved: Any) -> Tensors:
-        x, centres, log_sigmas, weight, _ = _widened(saved, saved[0])
+        x, centres, log_sigmas, weight, _ = widened(saved, saved[0])
         size = chunk_rows(centres)
         grad = grad.to(x.dtype)
         by_x = torch.empty_like(x, memory_format=torch.contiguous_format) if needs[0] else None
@@ -73,19 +71,7 @@ class _RbfReadout(FusedOp):
             if by_x is not None:
                 by_x[start : start + size] = found[0]
             sums = list(map(add, sums, found[1:]))
-        gradients = (by_x, *sums, grad.sum(0) if needs[4] else None)
-        return [
-            g if g is None else g.to(like.dtype) for g, like in zip(gradients, saved, strict=True)
-        ]
-
-
-def _widened(tensors: Any, x: Tensor) -> list[Any]:
-    dtype = compute_dtype(x.dtype)
-    return [None if tensor is None else tensor.to(dtype) for tensor in tensors]
-
-
-def chunk_rows(centres: Tensor) -> int:
-    return max((_CPU_PAIRS if centres.is_cpu else _GPU_PAIRS) // centres.shape[0], _LEAST_ROWS)
+        return like_inputs((by_x, *sums, grad.sum(0) if needs[4] else None), saved)
 
 
 rbf_readout = _RbfReadout()

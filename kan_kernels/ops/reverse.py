@@ -2,9 +2,13 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
-from kan_kernels.ops.call import Call, Tensors
+from kan_kernels.backends.tracing import wants_gradient
+from kan_kernels.ops.call import Call, Needs, Tensors
+
+_LEAST_VALUES_TO_ASK = 1 << 15  # of x; asking autograd can cost as much as a smaller kernel
 
 
 def save_forward(ctx: Any, call: Call, inputs: Tensors, y: Tensor) -> Tensors:
@@ -21,9 +25,10 @@ def reverse_forward(ctx: Any, grad: Tensor | None) -> Tensors:
     if grad is None:
         return [None] * len(needs)
     saved = ctx.saved_tensors
+    needs = _without_idle_weights(ctx, needs, saved, call.op.row_inputs)
     if call.op.keeps_output:  # only a shortcut for the kernel: curvature goes through the inputs
         saved = (*saved[:-1], saved[-1].detach())
-    return call.op.gradients(call, needs, grad, saved)
+    return call.op.gradients(call, needs, grad, saved) if any(needs) else [None] * len(needs)
 
 
 def save_backward(ctx: Any, call: Call, tensors: Tensors) -> None:
@@ -37,7 +42,8 @@ def reverse_backward(ctx: Any, directions: Tensors) -> Tensors:
     call: Call = ctx.call
     count = len(call.op.inputs)
     grad, *saved = ctx.saved_tensors
-    needs = ctx.needs_input_grad[1 : 1 + count]
+    needs = ctx.needs_input_grad[: 1 + count]
+    needs = _without_idle_weights(ctx, needs, (grad, *saved), 1 + call.op.row_inputs)[1:]
     directions = [d if made else None for d, made in zip(directions, call.needs, strict=True)]
     found: list[Tensor | None] = [None] * (1 + len(saved))
     if any(direction is not None for direction in directions):
@@ -46,3 +52,16 @@ def reverse_backward(ctx: Any, directions: Tensors) -> Tensors:
         if any(needs):
             found[1 : 1 + count] = call.op.curvature(call, needs, grad, saved[:count], directions)
     return found
+
+
+def _without_idle_weights(ctx: Any, needs: Needs, tensors: Tensors, first_weight: int) -> Needs:
+    """`needs_input_grad` names the weights even when `autograd.grad` asks for x alone."""
+    rows: Any = tensors[0]
+    if is_compiling() or type(rows) is not Tensor:
+        return needs
+    if not is_grad_enabled() and rows.numel() < _LEAST_VALUES_TO_ASK:
+        return needs
+    first_edge = sum(tensor is not None for tensor in tensors[:first_weight])
+    if any(node and wants_gradient(node) for node, _ in ctx.next_functions[first_edge:]):
+        return needs
+    return needs[:first_weight] + (False,) * (len(needs) - first_weight)

@@ -1,11 +1,14 @@
 """Derivatives against finite differences, and `torch.func` against the reference."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad
 
 import kan_kernels as kk
+from kan_kernels.backends import choice
 from tests.drop_in.layers import lively
 from tests.targets import kernels_used
 
@@ -127,3 +130,14 @@ def test_knots_differentiated_at_an_outer_level_get_their_term(outer):
         expected = outer(slope)(layer.knots)
     assert expected.any()
     torch.testing.assert_close(outer(slope)(layer.knots), expected)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_slopes_by_x_alone_skip_the_weights_gradients(create_graph):
+    layer, x = kk.FusedKANLayer(64, 2), torch.randn(600, 64, requires_grad=True)
+    kernels = choice.kernels("cpu", "edges")
+    with mock.patch.object(kernels, "backward", wraps=kernels.backward) as backward:
+        (alone,) = torch.autograd.grad(layer(x).sum(), x, create_graph=create_graph)
+        both = torch.autograd.grad(layer(x).sum(), (x, layer.bias), create_graph=create_graph)
+    assert [any(call.args[1][1:]) for call in backward.call_args_list] == [False, True]
+    torch.testing.assert_close((alone, torch.full((2,), 600.0)), both)
