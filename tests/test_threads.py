@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+import kan_kernels as kk
 from kan_kernels import functional
 from kan_kernels.accuracy import derivatives, mismatches
 from tests.cases import make_inputs
+from tests.drop_in.layers import gradients
 
 
 @pytest.fixture(params=[1, 3, 16])
@@ -15,7 +17,8 @@ def threads(request, monkeypatch):
 
 @pytest.mark.parametrize(
     "shape",
-    [(2, 90, 700, 5), (100, 40, 300, 5), (2100, 1, 70, 9), (9000, 3, 2, 5), (4200, 50, 17, 5)],
+    [(2, 90, 700, 5), (100, 40, 300, 5), (2100, 1, 70, 9), (9000, 3, 2, 5), (4200, 50, 17, 5)]
+    + [(260, 3, 1700, 5)],
     ids=str,
 )
 def test_spline_kernels(threads, shape):
@@ -26,9 +29,19 @@ def test_spline_kernels(threads, shape):
     assert not mismatches(derivatives(lambda *t: functional.bspline_basis(*t, 3)), inputs[:2])
 
 
-@pytest.mark.parametrize("shape", [(5, 30, 2000), (3000, 2, 100), (700, 20, 90)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(5, 30, 2000), (3000, 2, 100), (700, 20, 90), (3500, 9, 30)], ids=str
+)
 def test_rbf_kernels(threads, shape):
     batch, in_features, centres = shape
     shapes = ((batch, in_features), (centres, in_features), (centres,))
     inputs = [torch.rand(size, dtype=torch.float64, requires_grad=True) for size in shapes]
     assert not mismatches(derivatives(functional.rbf), inputs)
+
+
+@pytest.mark.parametrize("make", [kk.FusedKANLayer, kk.FusedFastKANLayer, kk.FusedRBFLayer])
+def test_results_do_not_depend_on_which_thread_takes_a_task(threads, make):
+    layer, x = make(40, 24), torch.randn(5000, 40)
+    first = gradients(layer, x)
+    for _ in range(5):
+        assert all(map(torch.equal, gradients(layer, x), first))

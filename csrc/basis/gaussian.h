@@ -49,7 +49,7 @@ class GaussianGrid {
  private:
   const Knots& centres_;
   int window_;
-  T inverse_spacing_;
+  decltype(centres_.at(0)) inverse_spacing_;
 };
 
 }  // namespace kan

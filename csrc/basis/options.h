@@ -4,7 +4,7 @@
 // They read one input's knots through a `Knots` object:
 //   typename Knots::Scalar, Value, Index     float or double; V; an integer of V's shape
 //   int count                                how many knots there are
-//   Scalar at(int i)                         knot i, for 0 <= i < count; splines take a Value too
+//   Scalar at(int i)                         knot i, for 0 <= i < count, or a Value of them
 //   Value operator()(Index i, int offset)    knot i + offset, for a position from -kMaxDegree to
 //                                            count - 1 + kMaxDegree; the end knots repeat outside
 //   static Value exp(Value)                  for arguments <= 0

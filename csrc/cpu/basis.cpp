@@ -11,25 +11,44 @@ struct BasisArguments {
   void* x_gradient;
 };
 
-// Basis function c at a record's samples.
+// 0 outside a record's windows, or NaN where that fills a whole row.
 template <class T>
-KAN_INLINE Vec<T> dense_row(const T* record, int window, Int<T> c) {
-  const IntVec<T> start = window_starts(record);
+KAN_INLINE Vec<T> filler(const T* record, int window) {
   const Vec<T> leading = load(record + kLanes<T>), trailing = load(record + window * kLanes<T>);
-  Vec<T> value{};
-  KAN_UNROLL_4
-  for (int j = 0; j < window; ++j) {
-    value = start == c - j ? load(record + (1 + j) * kLanes<T>) : value;
-  }
-  return value + ((leading - leading) + (trailing - trailing));  // NaN fills a whole row
+  return (leading - leading) + (trailing - trailing);
 }
 
-// The rows of the dense basis lie too far apart for the processor to foresee.
+// Writes each of `count` basis functions at a record's samples, `stride` apart.
 template <class T>
-KAN_INLINE void prefetch_rows(const T* corner, int64_t rows, int64_t width, int64_t stride) {
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t at = 0; at < width; at += 64 / sizeof(T))
-      __builtin_prefetch(corner + row * stride + at);
+void expand_any(const T* record, int window, Int<T> count, T* to, int64_t stride) {
+  const IntVec<T> start = window_starts(record);
+  const Vec<T> outside = filler(record, window);
+  for (Int<T> c = 0; c < count; ++c) {
+    Vec<T> value{};
+    for (int j = 0; j < window; ++j)
+      value = start == c - j ? load(record + (1 + j) * kLanes<T>) : value;
+    store(to + c * stride, value + outside);
+  }
+}
+
+// The same for a window of four. Once it is rotated by its start, function c is entry c % 4.
+template <class T>
+void expand_cubic(const T* record, int, Int<T> count, T* to, int64_t stride) {
+  const IntVec<T> start = window_starts(record);
+  const Vec<T> outside = filler(record, 4);
+  Vec<T> values[4], turned[4];
+  KAN_UNROLL
+  for (int j = 0; j < 4; ++j) values[j] = load(record + (1 + j) * kLanes<T>) + outside;
+  KAN_UNROLL
+  for (int j = 0; j < 4; ++j) turned[j] = (start & 1) != 0 ? values[(j + 3) % 4] : values[j];
+  KAN_UNROLL
+  for (int j = 0; j < 4; ++j) values[j] = (start & 2) != 0 ? turned[(j + 2) % 4] : turned[j];
+  for (Int<T> first = 0; first < count; first += 4) {
+    KAN_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      if (first + j >= count) return;
+      store(to + (first + j) * stride, ((first + j - start) & ~3) == 0 ? values[j] : outside);
+    }
   }
 }
 
@@ -48,17 +67,14 @@ void write_short(const Layer<T>& layer, T* dense, Range all_samples) {
       T* corner = dense + (samples.begin * layer.in + first) * count;
       for (int64_t n = 0; n < inputs; ++n) {
         const Range soon = Range{0, samples.size()}.part(n, inputs);
-        prefetch_rows(corner + soon.begin * layer.in * count, soon.size(), inputs * count,
-                      layer.in * count);
+        prefetch_rows(corner + soon.begin * layer.in * count, soon.size(),
+                      inputs * count * sizeof(T), layer.in * count * sizeof(T));
         reader.read(samples, first + n, records.get(), record_size);
-        const auto expand = [&](auto window) __attribute__((always_inline)) {
-          for (int64_t b = 0; b < samples.size(); b += L) {
-            const T* __restrict record = &records[b / L * record_size];
-            T* __restrict to = &columns[n * count * stride + b];
-            for (int c = 0; c < count; ++c) store(to + c * stride, dense_row(record, window, c));
-          }
-        };
-        layer.window == 4 ? expand(std::integral_constant<int, 4>{}) : expand(layer.window);
+        const auto expand = layer.window == 4 ? expand_cubic<T> : expand_any<T>;
+        for (int64_t b = 0; b < samples.size(); b += L) {
+          expand(&records[b / L * record_size], layer.window, count,
+                 &columns[n * count * stride + b], stride);
+        }
       }
       store_columns(columns.get(), stride, samples.size(), inputs * count, corner, layer.in * count,
                     false);
@@ -123,8 +139,9 @@ const char* basis(const BasisArguments& a) {
     using T = decltype(scalar);
     const Layer<T> layer(a.layer);
     const double cycles = double(layer.batch) * layer.in * (6 + layer.count / 4);
-    const int64_t parts =
+    const int64_t threads =
         min(useful_threads(layer.threads, cycles), ceil_div(layer.batch, kLanes<T>));
+    const int64_t parts = threads * tasks_each(threads, layer.batch / max(threads, 1), 512);
     run_tasks(parts, layer.threads, [&](int64_t part) {
       const Range samples = Range{0, layer.batch}.part(part, parts, kLanes<T>);
       run(layer, static_cast<T*>(a.dense), static_cast<T*>(a.x_gradient), samples);

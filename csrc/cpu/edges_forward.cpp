@@ -66,12 +66,17 @@ void add_panel(const Panel<T> panel, int64_t samples, T* sums, bool first) {
   }
 }
 
+// A fine grid needs a longer tile to repay its packing.
+template <class T>
+int64_t wide_tile(const Layer<T>& layer) {
+  return max(kTile, min(16 * layer.rows, 2048));
+}
+
 template <class T>
 void forward_wide(const Layer<T>& layer, const T* bias, T* y, Range all_samples,
                   Range all_outputs) {
   constexpr int L = kLanes<T>, kChunk = kForwardVectors * L;
-  // A fine grid needs a longer tile to repay its packing.
-  const int64_t tile = round_up(min(all_samples.size(), max(kTile, min(16 * layer.rows, 2048))), L);
+  const int64_t tile = round_up(min(all_samples.size(), wide_tile(layer)), L);
   const int64_t widest = min(kChunk, round_up(all_outputs.size(), L));
   const int64_t fitting = kPanelBytes / (layer.rows * widest * sizeof(T));
   const int64_t group = min(layer.in, max(2, min(fitting, 16)));
@@ -167,8 +172,7 @@ void forward_few(const Layer<T>& layer, const Stored* coefficients, const T* bia
   const TileReader<T> reader(layer, tile, {0, layer.in}, true, false);
   const int64_t record_size = reader.record_size(), width = round_up(outputs.size(), L);
   // The fewest samples leave lanes empty: then those are better filled with inputs.
-  const bool across =
-      layer.options.basis != kGaussian && 2 * all_samples.size() <= min(layer.in, L);
+  const bool across = 2 * all_samples.size() <= min(layer.in, L);
   Buffer<T> records((across ? all_samples.size() : tile / L) * record_size);
   Buffer<T> sums(min(all_samples.size(), kSamples) * width);
 
@@ -221,9 +225,10 @@ void forward(const Layer<T>& layer, const T* bias, T* y) {
   // Threads that share samples repeat the basis, and those that share outputs repeat the packing.
   const int64_t threads = useful_threads(layer.threads, layer.cycles());
   const int64_t wanted = narrow ? 1 : ceil_div(threads, ceil_div(layer.batch, kTile));
-  const int64_t output_parts =
-      max(1, min(wanted, layer.out / (layer.batch < 64 ? kChunk : 2 * kChunk)));
-  const int64_t sample_parts = min(threads / output_parts, ceil_div(layer.batch, L));
+  int64_t output_parts = max(1, min(wanted, layer.out / (layer.batch < 64 ? kChunk : 2 * kChunk)));
+  int64_t sample_parts = min(threads / output_parts, ceil_div(layer.batch, L));
+  sample_parts *= tasks_each(threads, layer.batch / sample_parts, wide_tile(layer));
+  if (layer.batch >= kTile / 2) output_parts *= tasks_each(threads, layer.out / output_parts, 256);
 
   run_tasks(sample_parts * output_parts, layer.threads, [&](int64_t task) {
     const Range samples = Range{0, layer.batch}.part(task / output_parts, sample_parts, L);

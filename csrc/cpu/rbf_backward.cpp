@@ -237,8 +237,10 @@ const char* rbf_backward(const BackwardArguments& a) {
     // Split the longer side, so that the gradient which each thread sums apart is the smaller.
     const bool by_centres = layer.out > layer.batch;
     const Range samples{0, layer.batch}, centres{0, layer.out};
-    const int64_t parts = min(useful_threads(layer.threads, 2 * layer.cycles()),
-                              ceil_div(max(layer.out, layer.batch), 16));
+    const int64_t length = max(layer.out, layer.batch);
+    const int64_t threads =
+        min(useful_threads(layer.threads, 2 * layer.cycles()), ceil_div(length, 16));
+    const int64_t parts = threads * tasks_each(threads, length / threads, max(512, 16 * layer.in));
     const int64_t sample_parts = by_centres ? 1 : parts, size = layer.out * layer.in;
     const PartialSums<T> x(static_cast<T*>(a.x), layer.batch * layer.in, by_centres ? parts : 1);
     const PartialSums<T> pulls(static_cast<T*>(a.centres), size, sample_parts);

@@ -181,7 +181,8 @@ const char* rbf_forward(const ForwardArguments& a) {
     const int64_t threads = useful_threads(layer.threads, layer.cycles());
     // Threads that share the centres each pack them.
     const bool by_centres = layer.batch < 32 * threads && layer.out > kChunk;
-    const int64_t parts = min(threads, by_centres ? ceil_div(layer.out, kChunk) : layer.batch);
+    const int64_t parts = min(threads, by_centres ? ceil_div(layer.out, kChunk) : layer.batch) *
+                          tasks_each(threads, layer.batch / threads, 256);
     const Range samples{0, layer.batch}, centres{0, layer.out};
     const auto forward = packing_pays(layer) ? forward_packed<T>
                          : layer.scale_first ? forward_in_place<T, true>

@@ -26,7 +26,7 @@ struct Knots : VectorMath<T> {
 
 // Each lane reads the knots of another input, where they lie.
 template <class T>
-struct KnotsAcross {
+struct KnotsAcross : VectorMath<T> {
   using Scalar = T;
   using Value = Vec<T>;
   using Index = IntVec<T>;
@@ -125,10 +125,10 @@ void slide_windows(int window, Int<T> last_start, const Job<T> job) {
   }
 }
 
-template <class T, int Pairs>
-void write_gaussians(const Knots<T, Pairs> centres, int window, const Job<T> job) {
+template <class T, class Knots>
+void write_gaussians(const Knots centres, int window, const Job<T> job) {
   constexpr int L = kLanes<T>;
-  const GaussianGrid<Knots<T, Pairs>> grid(centres);
+  const GaussianGrid<Knots> grid(centres);
   const bool dense = window == centres.count;
   const auto write = [&](auto derivative, auto sets) __attribute__((always_inline)) {
     for (int64_t v = 0; v < job.vectors; ++v) {
@@ -137,7 +137,7 @@ void write_gaussians(const Knots<T, Pairs> centres, int window, const Job<T> job
       const auto start = __builtin_convertvector(grid.window_start(x), IntVec<T>);
       store(record, Vec<T>(start));
       for (int j = 0; j < window; ++j) {
-        const Vec<T> centre = dense ? broadcast(centres.at(j)) : centres(start, j);
+        const Vec<T> centre = dense ? splat<Vec<T>>(centres.at(j)) : centres(start, j);
         const Vec<T> value = grid.evaluate(x, centre, derivative);
         if (sets == 2) {
           store(record + job.set_size + (1 + j) * L, grid.evaluate(x, centre, derivative + 1));
@@ -167,7 +167,9 @@ void write_base(int64_t activation, int window, const Job<T> job) {
 }
 
 template <class T, class Knots>
-void write_splines(const Knots& knots, const EdgeOptions& options, const Job<T>& job) {
+void write_basis(const Knots& knots, const BasisShape<T>& shape, const Job<T>& job) {
+  const EdgeOptions& options = shape.options;
+  if (options.basis == kGaussian) return write_gaussians(knots, shape.window, job);
   const bool linear = options.basis == kLinearSpline;
   find_all(knots, linear ? options.degree : 0, job);
   with_constant<1, kMaxDegree>(options.degree, [&](auto degree) {
@@ -215,9 +217,7 @@ void Recorder<T>::write(const T* knots, const T* x, const T* factor, int64_t sam
     padded[i] = knots[0], padded[padding + count + i] = knots[count - 1];
 
   with_table_pairs<T>(count + 2 * padding, [&](auto pairs) {
-    const Knots<T, pairs> table(padded, count, padding);
-    if (options.basis == kGaussian) return write_gaussians(table, shape_.window, job);
-    write_splines(table, options, job);
+    write_basis(Knots<T, pairs>(padded, count, padding), shape_, job);
   });
   finish(shape_, factor, job);
 }
@@ -239,7 +239,7 @@ void Recorder<T>::write_across(const T* knots, const T* x, const T* factor, int6
   const IntVec<T> lanes =
       lane_numbers<T>(std::make_integer_sequence<int, L>{}) & first_lanes<T>(min(inputs, L));
   const int count = shape_.knot_count;
-  write_splines(KnotsAcross<T>{count, knots, lanes * count}, shape_.options, job);
+  write_basis(KnotsAcross<T>{{}, count, knots, lanes * count}, shape_, job);
   finish(shape_, factor ? padded + L : nullptr, job);
 }
 

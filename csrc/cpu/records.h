@@ -60,7 +60,7 @@ class Recorder {
   void write(const T* knots, const T* x, const T* factor, int64_t samples, T* records,
              int64_t stride) const;
 
-  // One record of a spline whose lanes are up to kLanes `inputs` of a single sample.
+  // One record whose lanes are up to kLanes `inputs` of a single sample.
   void write_across(const T* knots, const T* x, const T* factor, int64_t inputs, T* record) const;
 
  private:

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <initializer_list>
 #include <new>
+#include <vector>
 
 #include "simd.h"
 
@@ -89,19 +90,35 @@ inline int64_t useful_threads(int64_t threads, double cycles) {
   return max(1, min(threads, int64_t(cycles / 12000)));
 }
 
-// Runs body(0) .. body(tasks - 1). The team is always torch's whole one, since OpenMP ends the
-// threads that a smaller team leaves out.
+// Into how many tasks to cut one thread's share, of `size`, so that others can help if it falls
+// behind. Each has at least `least`, which repays its set-up.
+inline int64_t tasks_each(int64_t threads, int64_t size, int64_t least) {
+  return threads == 1 ? 1 : max(1, min(size / least, 8));
+}
+
+// Runs body(0) .. body(tasks - 1). Each thread starts on a stretch of its own, which keeps rows on
+// one core from layer to layer, and then takes what slower ones have left. The team is always
+// torch's whole one, since OpenMP ends the threads that a smaller team leaves out.
 template <class Body>
 void run_tasks(int64_t tasks, int64_t threads, Body body) {
   if (tasks == 1) return body(0);
   std::atomic<bool> out_of_memory{false};
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int64_t task = 0; task < tasks; ++task) {
+  std::vector<std::atomic<bool>> taken(tasks);
+  const auto take = [&](int64_t task) {
+    if (taken[task] || taken[task].exchange(true)) return false;
     try {
       body(task);
     } catch (const std::bad_alloc&) {
       out_of_memory = true;
     }
+    return true;
+  };
+#pragma omp parallel for num_threads(threads) schedule(static)
+  for (int64_t thread = 0; thread < threads; ++thread) {
+    const Range own = Range{0, tasks}.part(thread, threads);
+    for (int64_t task = own.begin; task < own.end; ++task) take(task);
+    for (int64_t back = 1; tasks > threads && back < tasks; ++back)
+      take((own.begin + tasks - back) % tasks);
   }
   if (out_of_memory) throw std::bad_alloc();
 }
