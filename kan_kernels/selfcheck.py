@@ -70,8 +70,7 @@ class Case:
     def weights(self, inputs: Any) -> Tensor:
         """The argument that back ends judge a call by."""
         names = self.op.inputs
-        main: Tensor = inputs[names.index("coefficients") if "coefficients" in names else 1]
-        return main
+        return inputs[names.index("coefficients") if "coefficients" in names else 1]
 
     def run(self, *inputs: Any) -> Tensor:
         return self.op(choose(self.op.name, inputs[0], self.weights(inputs)), self.options, *inputs)

@@ -194,3 +194,13 @@ def test_stray_values_are_named_but_rare_flags_and_long_tails_are_fitted(kind):
             table.assign(age=table.age.where(table.index > 2, -9999)), table.age, progress=False
         )
     assert np.isfinite(model.fit(table, table.age, steps=1, progress=False)["train_loss"][-1])
+
+
+def test_a_later_fit_reads_a_dictionary_of_data_frames_by_name():
+    table = pd.DataFrame(np.random.default_rng(0).random((60, 2)) * (1, 100), columns=["a", "b"])
+    first = kk.FastKAN([2, 3, 1], seed=0)
+    first.fit(table, table["a"], steps=2, progress=False)
+    second = copy.deepcopy(first)
+    for network, frame in ((first, table), (second, table[["b", "a"]])):
+        network.fit({"train_input": frame, "train_label": table["a"]}, steps=2, progress=False)
+    assert torch.equal(first(table), second(table))

@@ -1,5 +1,4 @@
-// Vectors of the width this file is compiled for. Nothing else in csrc/cpu names an instruction
-// set.
+// Vectors of the width being compiled for. No other file in csrc/cpu names an instruction set.
 #pragma once
 
 #include <cmath>

@@ -1,8 +1,7 @@
 // How the forward pass and the input gradient divide a layer among threads.
 //
 // A block evaluates a tile of rows by inputs into shared memory, one point per thread. Then each
-// thread takes N outputs of kRowsEach<N> rows, all neighbours, and some or all of the tile's
-// inputs.
+// thread takes N outputs of kRowsEach<N> rows, all neighbours, and some of the tile's inputs.
 #pragma once
 
 #include "layer.h"

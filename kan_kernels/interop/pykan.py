@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kan_kernels.layers.block import KANBlock
-from kan_kernels.layers.library import LIBRARY, SymbolicFunction, find_function
+from kan_kernels.layers.library import LIBRARY, SYNONYMS, SymbolicFunction, find_function
 from kan_kernels.layers.symbolic import SymbolicEdge
 from kan_kernels.models.kan import KAN
 
@@ -44,16 +44,10 @@ def from_pykan(
     if input_id is not None:
         model.input_id = [int(column) for column in input_id]
         model.in_features = in_features or max(model.input_id) + 1
-    if len(set(model.input_id)) != model.blocks[0].in_features or not (
-        0
-        <= min(model.input_id)
-        <= max(model.input_id)
-        < model.in_features
-        == (in_features or model.in_features)
-    ):
-        raise ValueError(
-            f"input_id must list {model.blocks[0].in_features} columns below in_features"
-        )
+    columns, count = set(model.input_id), model.blocks[0].in_features
+    in_range = all(0 <= column < model.in_features for column in columns)
+    if len(columns) != count or not in_range or in_features not in (None, model.in_features):
+        raise ValueError(f"input_id must list {count} columns below in_features")
     return model
 
 
@@ -74,7 +68,7 @@ def _read_live(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def _live_function(name: str, apply: Any, write: Any) -> str | SymbolicFunction:
     """The library's function of that name if it is the same one, else the user's own."""
     probe = torch.tensor([0.2, 0.7], dtype=torch.float64)
-    known = find_function(name) if name in (*LIBRARY, "x^0.5", "1/x^0.5") else None
+    known = find_function(name) if name in (*LIBRARY, *SYNONYMS) else None
     if known is not None and (name == "0" or torch.allclose(known.apply(probe), apply(probe))):
         return name
     return SymbolicFunction(name, apply, find_function(apply).write if write is apply else write)

@@ -28,17 +28,16 @@ def from_efficient_kan(
             in_features, out_features, False, "meta", weight.dtype, grid_size=count - degree,
             spline_order=degree, base_activation=base_activation, outside="taper",
         )  # fmt: skip
-        scale = state.take("spline_scaler", 2) if "spline_scaler" in state.tensors else None
+        has_scale = "spline_scaler" in state.tensors
+        scale = state.take("spline_scaler", 2) if has_scale else torch.ones_like(weight[..., 0])
         own = {
             "knots": knots,
             "coefficients": weight.permute(1, 2, 0),
-            "spline_scale": weight.new_ones(in_features, out_features)
-            if scale is None
-            else scale.T,
+            "spline_scale": scale.T,
             "base_weight": state.take("base_weight", 2).T,
         }
         layer.to_empty(device=weight.device).load_state_dict(own)
-        layer.spline_scale.requires_grad_(scale is not None)
+        layer.spline_scale.requires_grad_(has_scale)
         layer.grid_range = (float(knots[:, degree].min()), float(knots[:, -1 - degree].max()))
         return layer
 

@@ -28,8 +28,7 @@ class PolynomialMachine(nn.Module):
         self.products, self.degree, self.read_out = products, degree, read_out
 
     def forward(self, input: Tensor) -> Tensor:
-        y: Tensor = self.read_out(self.products(input) ** self.degree)
-        return y.squeeze(-1)
+        return self.read_out(self.products(input) ** self.degree).squeeze(-1)
 
 
 class LinearMachine(nn.Module):
@@ -40,8 +39,7 @@ class LinearMachine(nn.Module):
         self.read_out = read_out
 
     def forward(self, input: Tensor) -> Tensor:
-        y: Tensor = self.read_out(input)
-        return y.squeeze(-1)
+        return self.read_out(input).squeeze(-1)
 
 
 def from_sklearn(svm: Any) -> nn.Module:

@@ -59,6 +59,12 @@ class KANBlock(FusedLayer):
         return [range(start, end) for start, end in itertools.pairwise(ends)]
 
     @property
+    def grid_ends(self) -> Tensor:
+        """`(2, in)`: where each grid starts and ends, in normalised units."""
+        degree = self.splines.spline_order
+        return self.splines.knots.detach()[:, [degree, -1 - degree]].T
+
+    @property
     def active(self) -> Tensor:
         """`(in, sums)`: which edges have a spline, or a formula that is not constant."""
         active = self.mask.clone()

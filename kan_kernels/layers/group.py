@@ -45,6 +45,7 @@ class GroupKANLayer(SplineLayer):
         )
         self.groups = min(positive_int("groups", groups), self.in_features)
         self.add_splines(self.groups, (), device, dtype)
+        self.add_base_weight()
         self.linear = nn.Linear(self.in_features, self.out_features, bias, device, dtype)
         self.reset_parameters()
 

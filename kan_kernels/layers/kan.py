@@ -61,6 +61,8 @@ class FusedKANLayer(SplineLayer):
             outside,
         )
         self.add_splines(self.in_features, (self.out_features,), device, dtype)
+        self.spline_scale = self.per_spline()
+        self.add_base_weight()
         own_bias = empty_parameter(self.out_features, device=device, dtype=dtype) if bias else None
         self.register_parameter("bias", own_bias)
         self.reset_parameters()

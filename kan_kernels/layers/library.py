@@ -107,7 +107,7 @@ _BUILT_IN = [
     SymbolicFunction("sinh", torch.sinh, _in_sympy("sinh"), 4),
     SymbolicFunction("cosh", torch.cosh, _in_sympy("cosh"), 4),
 ]
-_SYNONYMS = {"x^0.5": "sqrt", "1/x^0.5": "1/sqrt(x)"}
+SYNONYMS = {"x^0.5": "sqrt", "1/x^0.5": "1/sqrt(x)"}
 
 LIBRARY = {function.name: function for function in _BUILT_IN}
 BUILT_IN_NAMES = frozenset(LIBRARY)
@@ -129,7 +129,7 @@ def add_symbolic(
     """
     if not isinstance(name, str) or not name or not callable(fun):
         raise TypeError(f"add_symbolic needs a name and a function, got {name!r} and {fun!r}")
-    if name in BUILT_IN_NAMES or name in _SYNONYMS:
+    if name in BUILT_IN_NAMES or name in SYNONYMS:
         raise ValueError(f"{name!r} is a built-in function; choose another name")
     LIBRARY[name] = _user_function(name, fun, c, sympy_fun)
 
@@ -140,7 +140,7 @@ def find_function(function: FunctionLike) -> SymbolicFunction:
     if callable(function):
         name = getattr(function, "__name__", "")
         return _user_function(name if name.isidentifier() else "f", function, 1, None)
-    if (name := _SYNONYMS.get(function, function)) not in LIBRARY:
+    if (name := SYNONYMS.get(function, function)) not in LIBRARY:
         raise ValueError(
             f"there is no symbolic function {function!r}: add it with add_symbolic, or choose "
             f"from {', '.join(LIBRARY)}"

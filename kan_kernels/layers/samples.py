@@ -15,7 +15,7 @@ def sample_rows(x: Any, in_features: int, weights: Tensor, process_group: Any = 
     """`(..., in)` data as finite `(rows, in)` beside `weights`; with a group, every rank's rows."""
     x = as_tensor("x", x).detach()
     check_width(x, in_features)
-    rows: Tensor = x.reshape(-1, in_features).to(weights.device, compute_dtype(weights.dtype))
+    rows = x.reshape(-1, in_features).to(weights.device, compute_dtype(weights.dtype))
     if process_group is not None:
         rows = _gather(rows, process_group)
     if not len(rows):

@@ -39,18 +39,21 @@ class SplineLayer(FusedLayer):
     def add_splines(
         self, grids: int, outputs: tuple[int, ...], device: Device, dtype: torch.dtype | None
     ) -> None:
-        """Register `knots` for so many grids, and their `coefficients` and `base_weight`."""
+        """Register `knots` for so many grids, and their `coefficients`."""
         count = self.grid_size + self.spline_order
         self.coefficients = empty_parameter(grids, count, *outputs, device=device, dtype=dtype)
-        if outputs:
-            self.spline_scale = empty_parameter(grids, *outputs, device=device, dtype=dtype)
-        base_weight = empty_parameter(grids, *outputs, device=device, dtype=dtype)
-        self.register_parameter(
-            "base_weight", None if self.base_activation is None else base_weight
-        )
         knots_dtype = compute_dtype(self.coefficients.dtype)
         knots = torch.empty(grids, count + self.spline_order + 1, device=device, dtype=knots_dtype)
         self.register_buffer("knots", knots)
+
+    def per_spline(self) -> nn.Parameter:
+        """A new parameter with one number for each spline."""
+        grids, _, *outputs = self.coefficients.shape
+        return nn.Parameter(self.coefficients.new_empty(grids, *outputs))
+
+    def add_base_weight(self) -> None:
+        has_base = self.base_activation is not None
+        self.register_parameter("base_weight", self.per_spline() if has_base else None)
 
     def reset_splines(self, size: float) -> None:
         """Even knots, and noise that is small beside `size`, in its slope outside the grid too."""
@@ -63,9 +66,8 @@ class SplineLayer(FusedLayer):
     def straight_line(self) -> Tensor:
         """The coefficients of the line from -1 to 1 across an even grid."""
         reach = 1 + (self.spline_order - 1) / self.grid_size
-        return torch.linspace(-reach, reach, self.grid_size + self.spline_order).to(
-            self.coefficients
-        )
+        count = self.grid_size + self.spline_order
+        return torch.linspace(-reach, reach, count).to(self.coefficients)
 
     def base_gain(self) -> float:
         return 1 if self.base_activation == "identity" else _RECTIFIER_GAIN

@@ -49,6 +49,10 @@ class KANStack(nn.Module):
         return self.blocks[-1].out_features
 
     @property
+    def edge_count(self) -> int:
+        return sum(int(block.active.sum()) for block in self.blocks)
+
+    @property
     def device(self) -> torch.device:
         return self.blocks[0].splines.coefficients.device
 
@@ -67,7 +71,7 @@ class KANStack(nn.Module):
         if not isinstance(x, Tensor):
             x = as_tensor("x", x, self.feature_names).to(self.device)
         check_width(x, self.in_features)
-        columns: Tensor = x if x.is_floating_point() else x.double()
+        columns = x if x.is_floating_point() else x.double()
         uses_all = self.input_id == list(range(self.in_features))
         return columns if uses_all else columns[..., self.input_id]
 

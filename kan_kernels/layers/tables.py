@@ -15,6 +15,10 @@ def column_names(table: Any) -> list[str] | None:
     return [str(name) for name in columns]
 
 
+def column_label(index: int, names: Sequence[str] | None) -> str:
+    return f"column {names[index]!r}" if names else f"column {index}"
+
+
 def as_tensor(name: str, table: Any, columns: Sequence[str] | None = None) -> Tensor:
     """Numbers as they are. A data frame's columns are put in the order of `columns`."""
     if isinstance(table, Tensor):
@@ -47,9 +51,8 @@ def _numbers(name: str, array: Any, names: list[str] | None) -> Any:
         try:
             columns.append(column.astype(np.float64))
         except (TypeError, ValueError) as error:
-            label = repr(names[index]) if names else index
             raise TypeError(
-                f"column {label} of {name} holds a missing value or one that is not a number "
-                f"({error})"
+                f"{column_label(index, names)} of {name} holds a missing value or one that is not "
+                f"a number ({error})"
             ) from None
     return np.stack(columns, -1).reshape(array.shape)

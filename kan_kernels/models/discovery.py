@@ -8,6 +8,7 @@ import torch
 
 from kan_kernels.layers.library import FunctionLike
 from kan_kernels.models.kan import KAN
+from kan_kernels.workflow.data import seed_or_random
 
 if TYPE_CHECKING:
     from kan_kernels.workflow.search.discovery import Discovery
@@ -36,7 +37,6 @@ def discover(
     """
     from kan_kernels.workflow.search import discovery  # loads SymPy
 
-    if seed is None:
-        seed = int(torch.randint(2**31, (), device="cpu"))
+    seed = seed_or_random(seed)
     make = functools.partial(KAN, seed=seed, device="cpu", dtype=torch.float64)
     return discovery.discover(make, x, y, seed, time_limit, var, lib, progress)

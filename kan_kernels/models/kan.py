@@ -11,7 +11,7 @@ from kan_kernels.functional.activations import Activation
 from kan_kernels.layers.base import Device, positive_int
 from kan_kernels.layers.stack import KANStack
 from kan_kernels.workflow import building, fitting, grids, importance, plots, pruning, storage
-from kan_kernels.workflow.data import points_for, seeded
+from kan_kernels.workflow.data import points_for, seed_or_random, seeded
 from kan_kernels.workflow.loop import History
 from kan_kernels.workflow.symbolic import edges, formulas
 
@@ -68,8 +68,7 @@ class KAN(KANStack):
             base_activation=None if base_fun == "zero" else base_fun,
             outside=outside,
         )
-        if seed is None:
-            seed = int(torch.randint(2**31, (), device="cpu"))
+        seed = seed_or_random(seed)
         super().__init__(blocks, positive_int("seed", seed, 0))
         generator = seeded(seed)
         for block in blocks:

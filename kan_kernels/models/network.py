@@ -10,7 +10,7 @@ from torch import Tensor
 from kan_kernels.backends.options import compute_dtype
 from kan_kernels.functional.arguments import check_width
 from kan_kernels.layers.base import Device, FusedLayer, positive_int
-from kan_kernels.layers.tables import as_tensor, column_names
+from kan_kernels.layers.tables import as_tensor
 from kan_kernels.workflow.data import check_no_strays
 from kan_kernels.workflow.descent import fit_module
 from kan_kernels.workflow.loop import History
@@ -66,7 +66,7 @@ class Network(FusedLayer):
         if not isinstance(x, Tensor):
             x = as_tensor("x", input, self.feature_names).to(self.input_shift.device)
         check_width(x, self.in_features)
-        rows: Tensor = (x - self.input_shift) / self.input_scale
+        rows = (x - self.input_shift) / self.input_scale
         return rows.to(next(self.parameters()).dtype)
 
     def fit(self, dataset: Any, labels: Any = None, **options: Any) -> History:
@@ -75,10 +75,9 @@ class Network(FusedLayer):
         The options `opt` ("auto", "Adam" or "LBFGS"), `steps`, `lr`, `batch`, `loss_fn`, `metrics`
         and `progress` are those of `KAN.fit`. An untrained network first takes the data's units.
         """
-        options = {"seed": self.seed, "prepare": self._prepare, **options}
-        if self.feature_names and column_names(dataset):
-            dataset = as_tensor("x", dataset, self.feature_names)
-        return fit_module(self, self.in_features, self.out_features, dataset, labels, **options)
+        options = {"seed": self.seed, **options, "names": self.feature_names}
+        sizes = (self.in_features, self.out_features)
+        return fit_module(self, *sizes, dataset, labels, prepare=self._prepare, **options)
 
     @torch.no_grad()
     def meet_data(self, loss: Loss) -> None:

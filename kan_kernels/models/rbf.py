@@ -100,7 +100,7 @@ class MRBFN(Network):
         return x
 
     def _block(self, index: int, x: Tensor) -> Tensor:
-        y: Tensor = self.layers[index](x)
+        y = self.layers[index](x)
         if self.connections == "residual":
             y = y + self.shortcuts[index](x)
         return torch.cat([x, y], -1) if self.connections == "dense" else y

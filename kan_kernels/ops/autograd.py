@@ -24,7 +24,7 @@ class _EagerForward(Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         inputs, call = arguments[:-1], arguments[-1]
-        y: Tensor = call.op.run_forward(call.backend, call.options, inputs)
+        y = call.op.run_forward(call.backend, call.options, inputs)
         save_forward(ctx, call, inputs, y)
         return y
 

@@ -42,8 +42,9 @@ class _EdgeSums(FusedOp):
                 ).sum()
 
         zeros = self.empty_output(call.options, *inputs).zero_()
-        found: Any = pull_back(paired, [zeros], (True,), by_input[0].new_ones(()))
-        return found[0]
+        (found,) = pull_back(paired, [zeros], (True,), by_input[0].new_ones(()))
+        assert found is not None
+        return found
 
 
 edge_sums = _EdgeSums()

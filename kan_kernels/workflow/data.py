@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kan_kernels.layers.base import Device, positive_int
 from kan_kernels.layers.stack import KANStack
-from kan_kernels.layers.tables import as_tensor, column_names
+from kan_kernels.layers.tables import as_tensor, column_label, column_names
 
 SAMPLE_ROWS = 2048
 _STRAY_GAP = 50
@@ -128,8 +128,8 @@ def _check_finite(name: str, rows: Tensor, names: Sequence[str] | None) -> None:
     broken = ~rows.isfinite()
     if broken.any():
         row, column = broken.nonzero()[0].tolist()
-        label = repr(names[column]) if names else column
-        raise ValueError(f"column {label} of {name} holds {rows[row, column].item()} in row {row}")
+        value = rows[row, column].item()
+        raise ValueError(f"{column_label(column, names)} of {name} holds {value} in row {row}")
 
 
 def check_no_strays(x: Tensor, names: Sequence[str] | None) -> None:
@@ -145,11 +145,15 @@ def check_no_strays(x: Tensor, names: Sequence[str] | None) -> None:
         if len(gaps):
             place, column = gaps[0].tolist()
             raise ValueError(
-                f"column {repr(names[column]) if names else column} holds "
+                f"{column_label(column, names)} holds "
                 f"{sign * outer[place + 1, column]:.6g}, which is more than {_STRAY_GAP} times the "
                 "range of its ordinary values away from them, so those could not be told apart: "
                 "clip or drop such values, or transform the column"
             )
+
+
+def seed_or_random(seed: int | None) -> int:
+    return int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
 
 
 def seeded(seed: int) -> torch.Generator:
@@ -173,16 +177,12 @@ def points_for(stack: KANStack, x: Any = None) -> Tensor:
     if stack.sample is not None:
         return stack.sample.x.to(stack.device)
     first = stack.blocks[0]
-    degree = first.splines.spline_order
-    low, high = first.splines.knots.detach().double()[:, [degree, -1 - degree]].T
+    low, high = first.grid_ends.double()
     order = torch.rand(SAMPLE_ROWS // 2, len(low), generator=seeded(0)).argsort(0).to(low)
-    points: Tensor = low.new_zeros(len(order), stack.in_features)
+    points = low.new_zeros(len(order), stack.in_features)
     shares = order / (len(order) - 1)
     points[:, stack.input_id] = low.lerp(high, shares) * first.input_scale + first.input_shift
-    with torch.no_grad():
-        defined: Tensor = (
-            stack(points).isfinite().all(1)
-        )  # a formula may not be, in the grid's corners
+    defined = stack.activations(points)[-1].isfinite().all(1)  # a formula may not be, in a corner
     if not defined.any():
         raise ValueError("the model is not finite anywhere on its grid; pass some data as x")
     return points[defined]

@@ -49,13 +49,7 @@ def make_plan(
     batch = batch or (min(rows, _BATCH) if opt == "Adam" else rows)
     iterations = 4 if is_open else 20  # short steps let a rehearsal find where to stop
     if steps is None:
-        steps = (
-            max(1000, 10 * rows // batch)
-            if opt == "Adam"
-            else 1000 // iterations
-            if opt == "LBFGS"
-            else 200
-        )
+        steps = {"Adam": max(1000, 10 * rows // batch), "LBFGS": 1000 // iterations, "LM": 200}[opt]
     lr = lr or (1e-2 if opt == "Adam" else 1)
     return Plan(opt, positive_int("steps", steps, 0), lr, batch, iterations, is_open)
 
@@ -82,11 +76,15 @@ def fit_module(
     metrics: Sequence[Metric] | None = (),
     progress: bool = True,
     seed: int = 0,
+    names: Sequence[str] | None = None,
     prepare: Callable[[Loss], None] | None = None,
 ) -> History:
-    """Fit a module that takes rows of any dtype. `prepare` may adapt it to the data first."""
+    """Fit a module that takes rows of any dtype, and reads data frames in the order of `names`.
+
+    `prepare` may adapt it to the data first.
+    """
     like = next(module.parameters())
-    dataset = read_dataset(data, labels, in_features, like.device)
+    dataset = read_dataset(data, labels, in_features, like.device, names)
     loss = Loss(dataset, out_features, like.dtype, loss_fn)
     opt = optimiser_name(opt, ("auto", "Adam", "LBFGS"))
     plan = make_plan(module, len(dataset.train.x), opt, steps, lr, batch)

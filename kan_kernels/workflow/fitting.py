@@ -9,17 +9,18 @@ from torch import Tensor
 from kan_kernels.layers.base import positive_int
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.stack import KANStack, Sample
-from kan_kernels.workflow import starts
 from kan_kernels.workflow.data import Split, bounded_rows, check_no_strays, read_dataset, seeded
 from kan_kernels.workflow.descent import make_plan, optimiser_name, validated_steps
+from kan_kernels.workflow.grids import lay_grids
 from kan_kernels.workflow.loop import History, Metric, Step, run_steps
 from kan_kernels.workflow.losses import Loss, LossFunction
-from kan_kernels.workflow.marquardt import Marquardt
-from kan_kernels.workflow.problem import Problem, weight_count, working_copy
-from kan_kernels.workflow.sparsity import Sparsity
+from kan_kernels.workflow.marquardt.problem import Problem, weight_count, working_copy
+from kan_kernels.workflow.marquardt.solver import Marquardt
+from kan_kernels.workflow.marquardt.starts import best_start
+from kan_kernels.workflow.marquardt.thinning import thin
+from kan_kernels.workflow.sparsity import Sparsity, sum_units
 from kan_kernels.workflow.stack_descent import GridUpdates, StackDescent
 from kan_kernels.workflow.symbolic.edges import check_defined
-from kan_kernels.workflow.thinning import thin
 
 MAX_LM_WEIGHTS = 10_000  # its three matrices then take 2.4 GB
 MAX_LM_OUTPUTS = 100
@@ -158,12 +159,13 @@ def _choose(
 
 def _meet_data(stack: KANStack, loss: Loss, kept: Split) -> None:
     """Put an untrained model on the data's scales."""
-    starts.lay_grids(stack.blocks, stack.used_columns(loss.data.train.x))
+    lay_grids(stack.blocks, stack.used_columns(loss.data.train.x))
     last = stack.blocks[-1]
     if not last.mask.any():
         return
     plain, before = (last.offset.clone(), last.gain.clone()), loss(stack(kept.x), kept.y)
-    starts.scale_outputs(last, loss.centre, loss.scale)
+    last.gain.copy_(sum_units(last, loss.scale))
+    last.offset[: last.plain_count] = loss.centre[: last.plain_count]  # a product could not undo it
     # A custom loss may read the outputs as something other than labels, such as their logarithms.
     if loss.kind == "custom" and not loss(stack(kept.x), kept.y) < before:
         last.offset.copy_(plain[0])
@@ -177,12 +179,12 @@ def _marquardt_steps(
     if restarts == 0 or not any(block.mask.any() for block in blocks):
         solver = Marquardt(working_copy(blocks), problem)
     else:
-        solver = starts.best_start(blocks, problem, restarts, generator)
-    for solver in _improvements(solver, generator):  # noqa: B020
-        for own, trained in zip(blocks, solver.blocks, strict=True):
+        solver = best_start(blocks, problem, restarts, generator)
+    for latest in _improvements(solver, generator):
+        for own, trained in zip(blocks, latest.blocks, strict=True):
             for target, source in zip(_state(own), _state(trained), strict=True):
                 target.copy_(source)
-        yield Step(solver.penalty)
+        yield Step(latest.penalty)
 
 
 def _improvements(solver: Marquardt, generator: torch.Generator) -> Iterator[Marquardt]:

@@ -50,13 +50,22 @@ def update_grids(blocks: list[KANBlock], x: Tensor, only_if_moved: bool = False)
                 standardise_inputs(block, x, move_knots=True)
             rows = _padded(block, x, margin)
             if level:  # knots that followed a dying node would end up too close for float32
-                degree = block.splines.spline_order
-                ends = block.splines.knots[:, [degree, -1 - degree]].T.to(rows)
+                ends = block.grid_ends.to(rows)
                 rows[-2:] = ends.where(rows[-2:].diff(dim=0) < 1e-3 * ends.diff(dim=0), rows[-2:])
             block.splines.update_grid(rows)
             moved = True
         x = block(x)
     return moved
+
+
+@torch.no_grad()
+def lay_grids(blocks: list[KANBlock], x: Tensor) -> None:
+    """Put untrained blocks on their inputs' scales and ranges; their function changes."""
+    for level, block in enumerate(blocks):
+        if block.splines.coefficients.requires_grad:
+            standardise_inputs(block, x, move_knots=False)
+            lay_grid(block, x, level)
+        x = block(x)
 
 
 @torch.no_grad()
@@ -92,8 +101,13 @@ def standardise_inputs(block: KANBlock, x: Tensor, move_knots: bool) -> None:
     block.input_scale.copy_(scale)
 
 
+def rows_for_grid(x: Tensor, grid_size: int) -> Tensor:
+    """The indices of enough rows to place that many intervals by."""
+    return bounded_rows(x, max(4096, 20 * grid_size))
+
+
 def _padded(block: KANBlock, x: Tensor, margin: float) -> Tensor:
-    rows = block.normalise(x[bounded_rows(x, max(4096, 20 * block.splines.grid_size))])
+    rows = block.normalise(x[rows_for_grid(x, block.splines.grid_size)])
     low, high = block.normalise(torch.stack(x.aminmax(dim=0)))
     reach = margin * (high - low)
     return torch.cat([rows, torch.stack([low - reach, high + reach])])
@@ -107,8 +121,7 @@ def grid_suits(block: KANBlock, x: Tensor, margin: float) -> bool:
     """Whether every grid that could move covers its data, and wastes little."""
     if not block.splines.coefficients.requires_grad:
         return True
-    degree = block.splines.spline_order
-    start, end = block.splines.knots[:, degree], block.splines.knots[:, -1 - degree]
+    start, end = block.grid_ends
     low, high = block.normalise(torch.stack(x.aminmax(dim=0)))
     slack = torch.stack([low - start, end - high]) / (high - low)
     fits = ((slack > margin / 4) & (slack < margin + 0.12)).all(0)

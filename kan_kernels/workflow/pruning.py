@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.stack import KANStack, Sample, Stack
 from kan_kernels.workflow.data import points_for
 from kan_kernels.workflow.importance import Importance, importance
@@ -114,15 +113,15 @@ class Pruner:
     def report(self, pruned: KANStack) -> PruneReport:
         output = pruned.activations(self.x)[-1].double()
         return PruneReport(
-            _edge_count(self.stack.blocks),
-            _edge_count(pruned.blocks),
+            self.stack.edge_count,
+            pruned.edge_count,
             _rms(output - self.output),
             _error(self.output, self.labelled),
             _error(output, self.labelled),
         )
 
     def finish(self, pruned: Stack, verbose: bool) -> Stack:
-        if not _edge_count(pruned.blocks):
+        if not pruned.edge_count:
             best = max(float(scores.max()) for scores in self.scores.edges)
             raise ValueError(
                 f"pruning would leave no path from an input to an output; the best edge scores "
@@ -202,9 +201,8 @@ def prune_input(
         least = pruner.report(stack)
         for share in (1, 0.3, 0.1, 0.01, 0):
             kept = scores > NODE_THRESHOLD * share
-            if pruner.is_harmless(
-                pruner.report(pruner.cut(stack, pruner.edges_from([kept]))), least
-            ):
+            report = pruner.report(pruner.cut(stack, pruner.edges_from([kept])))
+            if pruner.is_harmless(report, least):
                 break
     pruned = pruner.finish(pruner.cut(stack, pruner.edges_from([kept])), verbose)
     first, columns = pruned.blocks[0], kept.nonzero()[:, 0].tolist()
@@ -258,10 +256,6 @@ def _marks(name: str, indices: Sequence[int], like: Tensor) -> Tensor:
     marks = torch.zeros_like(like, dtype=torch.bool)
     marks[chosen] = True
     return marks
-
-
-def _edge_count(blocks: list[KANBlock]) -> int:
-    return sum(int(block.active.sum()) for block in blocks)
 
 
 def _rms(values: Tensor) -> float:

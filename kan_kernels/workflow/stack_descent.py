@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from kan_kernels.layers.stack import KANStack
-from kan_kernels.workflow.data import Split, bounded_rows
+from kan_kernels.workflow.data import Split
 from kan_kernels.workflow.descent import Descent, Plan
-from kan_kernels.workflow.grids import bridge_gaps, update_grids
+from kan_kernels.workflow.grids import bridge_gaps, rows_for_grid, update_grids
 from kan_kernels.workflow.loop import Step
 from kan_kernels.workflow.losses import Loss
 from kan_kernels.workflow.sparsity import Sparsity, sum_units
@@ -42,7 +42,7 @@ class StackDescent(Descent):
         self.stack, self.sparsity, self.updates = stack, sparsity, updates
         x = loss.data.train.x
         finest = max(block.splines.grid_size for block in stack.blocks)
-        self.rows = loss.data.train.rows(bounded_rows(x, max(4096, 20 * finest)))
+        self.rows = loss.data.train.rows(rows_for_grid(x, finest))
         self.units = [1.0] * (len(stack.layers) - 1) + [sum_units(stack.blocks[-1], loss.scale)]
 
     def objective(self, batch: Split) -> tuple[Tensor, Tensor]:

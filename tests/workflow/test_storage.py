@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,6 +50,18 @@ def test_everything_survives(path, dtype):
         each.fit(x, x[:, 1:], opt="Adam", steps=3, batch=9, **QUIET)
     assert same_state(loaded, state(model))
     assert [entry.name for entry in path.parent.iterdir()] == ["model.kan"]
+
+
+def test_a_file_of_format_1_loads_whole():
+    model = KAN.load(Path(__file__).parents[1] / "data/format_1.kan")
+    x = torch.tensor([[10, 0, 0.5], [45, 9, 1.5], [70, 0, -1]], dtype=torch.float64)
+    expected = x.new_tensor([[2.9881258265855], [4.1599495573050], [2.9753841990144]])
+    torch.testing.assert_close(model(x), expected, rtol=1e-12, atol=0)
+    assert (model.width, model.grid, model.k) == ([[2, 0], [1, 1], [1, 0]], [3, 4], [2, 3])
+    assert (model.feature_names, model.input_id) == (["age", "unused", "größe"], [0, 2])
+    assert (model.seed, model.fit_count, model.is_untrained) == (7, 1, False)
+    assert model.blocks[1].function_on(0, 0).name == "sin"
+    assert not model.blocks[0].splines.base_weight.requires_grad
 
 
 def test_the_file_holds_no_training_rows_and_the_model_works_without(path):

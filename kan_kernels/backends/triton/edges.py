@@ -74,7 +74,7 @@ class _Layer:
             sizes.out_padded, sizes.in_padded * form.extras, dtype=self.extra_operand
         )
         self._pack(form, sizes, self.weights[3], packed, extras)
-        y: Tensor = self.weights[0].new_empty(batch, self.out_features)
+        y = self.weights[0].new_empty(batch, self.out_features)
         programs = count_tiles(batch, tiles.ROWS) * sizes.out_padded // tiles.OUTPUTS
         self._multiply(products.forward_kernel, programs, form, tiles, sizes, packed, extras, y)
         return y
@@ -85,7 +85,7 @@ class _Layer:
         sizes = self._sizes(chunks, tiles)
         packed = self.x.new_empty(sizes.lines, sizes.out_padded, dtype=self.operand)
         self._pack(form, sizes, None, packed, None)
-        grad_x: Tensor = self.x.new_empty(self.x.shape)
+        grad_x = self.x.new_empty(self.x.shape)
         programs = count_tiles(len(self.x), tiles.ROWS) * sizes.in_padded // tiles.INPUTS
         kernel = products.input_gradient_kernel
         self._multiply(kernel, programs, form, tiles, sizes, packed, grad, grad_x)

@@ -94,10 +94,7 @@ def plot_network(
     for node, place in places.items():
         sheet.name(place + (0, 0.2), outputs[node], "bottom", 11 * varscale, len(places))
 
-    shown, total = (
-        sum(len(layer.edges) for layer in layers),
-        sum(int(b.active.sum()) for b in stack.blocks),
-    )
+    shown, total = sum(len(layer.edges) for layer in layers), stack.edge_count
     heading = [canvas.text(title)] * (title is not None)
     heading += [f"the strongest {shown} of {total} edges"] * (shown < total)
     return sheet.figure(next(iter(places.values()))[1], "\n".join(heading), 2 * scale)

@@ -35,9 +35,8 @@ def composed_curves(pool: Pool) -> None:
         for outer in (ratios.ROOT, ratios.EXPONENTIAL):
             ways.insert(2, (x, outer.inverse(y), outer.build(x, sign)))
         for exponent in (2, -1, 1):
-            ways.insert(
-                4, (x, y / pool.target.x[0] ** exponent, mul(x, power(variable(1), exponent)))
-            )
+            around = mul(x, power(variable(1), exponent))
+            ways.insert(4, (x, y / pool.target.x[0] ** exponent, around))
     for inner, values, around in ways:
         if pool.best.error <= 0.1 * pool.goal + EXACT and pool.best.skeleton < 5:
             return
@@ -77,10 +76,10 @@ def reread(pool: Pool) -> None:
             curve = read_curve(pool.target.x[column], values, pool.rules, 5 * entry.error, effort)
             if curve.skeleton < trees.skeleton_size(tree):
                 return trees.substitute(curve.tree, [variable(column)])
-        if len(columns) < 2 or tree.kind not in ("add", "mul"):
-            return (
-                tree._replace(parts=tuple(map(shorter, tree.parts))) if len(columns) > 1 else tree
-            )
+        if len(columns) < 2:
+            return tree
+        if tree.kind not in ("add", "mul"):
+            return tree._replace(parts=tuple(map(shorter, tree.parts)))
         groups: dict[object, list[Tree]] = {}
         for part in tree.parts:
             own = trees.columns(part)
@@ -106,9 +105,7 @@ def reread_around_sums(pool: Pool) -> None:
             scaled = x * np.where(np.arange(len(x)) == column, 1.1, 1)[:, None]
             with np.errstate(all="ignore"):
                 growth = np.median(np.log(np.abs(trees.evaluate(best, scaled) / y))) / np.log(1.1)
-            exponents.append(
-                (column, round(2 * float(np.nan_to_num(growth, posinf=0, neginf=0))) / 2)
-            )
+            exponents.append((column, round(2 * float(growth)) / 2 if np.isfinite(growth) else 0))
         factor = monomial(tuple(exponents))
         with np.errstate(all="ignore"):
             rest = y / trees.evaluate(factor, x)
@@ -142,10 +139,8 @@ def search_products(pool: Pool, wide: Target, effort: int) -> None:
     for _ in range(4):
         moments = (steps * weights[..., None]).transpose(0, 2, 1) @ steps
         matrices = moments[:, :-1, :-1]
-        ridge = (1e-9 * np.trace(matrices, axis1=1, axis2=2) + 1e-30)[:, None, None] * np.eye(
-            len(x)
-        )
-        outers = np.linalg.solve(matrices + ridge, moments[:, :-1, -1:])
+        ridge = (1e-9 * np.trace(matrices, axis1=1, axis2=2) + 1e-30)[:, None, None]
+        outers = np.linalg.solve(matrices + ridge * np.eye(len(x)), moments[:, :-1, -1:])
         misses = np.abs(steps[..., -1] - (steps[..., :-1] @ outers)[..., 0])
         typical = np.median(misses, axis=1)
         weights = 1 / (np.square(misses) + np.square(typical)[:, None] + 1e-24)

@@ -14,12 +14,12 @@ from tqdm.auto import tqdm
 from kan_kernels.layers.library import FunctionLike
 from kan_kernels.layers.stack import Sample, Stack
 from kan_kernels.workflow.data import Split, bounded_rows, read_dataset, seeded
+from kan_kernels.workflow.grids import lay_grids
 from kan_kernels.workflow.search.curves import reread
 from kan_kernels.workflow.search.judging import Judge, Verdict
 from kan_kernels.workflow.search.networks import ADDITIVE, Networks, unit_of
 from kan_kernels.workflow.search.pool import OutOfTime, Pool, Rules
 from kan_kernels.workflow.search.stages import MAY_STOP, stages
-from kan_kernels.workflow.starts import lay_grids
 from kan_kernels.workflow.symbolic.algebra import to_sympy
 from kan_kernels.workflow.symbolic.compiling import compile_tree
 from kan_kernels.workflow.symbolic.edges import read_library

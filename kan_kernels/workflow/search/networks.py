@@ -11,7 +11,7 @@ from kan_kernels.workflow.data import Split
 from kan_kernels.workflow.fitting import fit, suits_marquardt
 from kan_kernels.workflow.grids import refine
 from kan_kernels.workflow.importance import importance
-from kan_kernels.workflow.marquardt import interruptible
+from kan_kernels.workflow.marquardt.solver import interruptible
 from kan_kernels.workflow.pruning import prune
 from kan_kernels.workflow.search.curves import read_curve
 from kan_kernels.workflow.search.pool import Pool
@@ -74,11 +74,7 @@ class Networks:
         if shape is not ADDITIVE and not suits_marquardt(model, len(self.train.x)):
             return None
         trained = self._fit(model, tick, lamb=shape.lamb, restarts=shape.restarts, steps=40)
-        if (
-            self.best is not trained
-            and self.best
-            and trained.error > max(0.03, 3 * self.best.error)
-        ):
+        if self.best and trained.error > max(0.03, 3 * self.best.error):
             return trained
         if float(importance(model).features.max()) > 1e-3:
             model = prune(model, verbose=False)
@@ -89,10 +85,9 @@ class Networks:
         assert self.best is not None
         while True:
             before = self.best
-            finer = refine(before.model, 2 * before.model.blocks[0].splines.grid_size)
-            if finer.blocks[0].splines.grid_size > 100 or not suits_marquardt(
-                finer, len(self.train.x)
-            ):
+            grid = 2 * before.model.blocks[0].splines.grid_size
+            finer = refine(before.model, grid)
+            if grid > 100 or not suits_marquardt(finer, len(self.train.x)):
                 return before
             if self._fit(finer, tick, steps=10).error > 0.8 * before.error:
                 return self.best

@@ -6,9 +6,10 @@ A beam search adds one term at a time.
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kan_kernels.workflow.search.pool import Pool
 from kan_kernels.workflow.search.terms import Terms, exponent_sets, monomial
@@ -35,6 +36,12 @@ _LONGEST_SUM = 16
 class Outer(NamedTuple):
     inverse: Callable[[Array], Array]
     build: Callable[[Tree, float], Tree]  # of the ratio, and the labels' usual sign
+
+    def inside(self, y: Array) -> Array | None:
+        """The values that the ratio must take, unless they are undefined, huge or constant."""
+        with np.errstate(all="ignore"):
+            t = self.inverse(y)
+        return t if (np.abs(t) < 1e50).all() and np.ptp(t) else None
 
 
 PLAIN = Outer(lambda y: y, lambda t, _: t)
@@ -67,36 +74,21 @@ def power_law(pool: Pool) -> None:
 
 
 def search_ratios(pool: Pool, terms: Terms, outer: Outer, divide: bool, depth: int) -> None:
-    y = pool.target.y
-    with np.errstate(all="ignore"):
-        t = outer.inverse(y)[:_ROWS]
-    if (
-        not (np.abs(t) < 1e50).all()
-        or not np.ptp(t)
-        or not pool.rules.allows(outer.build(free(0), 1))
-    ):
+    t = outer.inside(pool.target.y[:_ROWS])
+    if t is None or not pool.rules.allows(outer.build(free(0), 1)):
         return
-    found = sorted(
-        _beam(pool, terms, t, divide, depth, outer in (PLAIN, ROOT)), key=lambda option: option[0]
-    )
+    relative = outer in (PLAIN, ROOT)
+    found = sorted(_beam(pool, terms, t, divide, depth, relative), key=lambda option: option[0])
+    exact_one = [ratio for cost, ratio in found[:1] if cost < -6.5]
     # A long ratio that is not exact is an approximation, which a short one leads to as well.
-    short = [option for option in found if skeleton_size(option[1]) <= 16]
-    for _, ratio in dict.fromkeys(
-        [
-            *(found[:1] if found and found[0][0] < -6.5 else ()),
-            *short[:2],
-            *sorted(short, key=lambda option: size(option[1]))[:2],
-        ]
-    ):
+    short = [ratio for _, ratio in found if skeleton_size(ratio) <= 16]
+    for ratio in dict.fromkeys([*exact_one, *short[:2], *sorted(short, key=size)[:2]]):
         _offer(pool, outer, ratio)
 
 
 def search_long_sums(pool: Pool, terms: Terms, outer: Outer) -> None:
     """On exact data, adding far too many terms catches the right ones, and the rest drop out."""
-    y = pool.target.y
-    with np.errstate(all="ignore"):
-        t = outer.inverse(y)
-    if not (np.abs(t) < 1e50).all() or not np.ptp(t):
+    if (t := outer.inside(pool.target.y)) is None:
         return
     remainders, residual = terms.values.copy(), t.copy()
     chosen: list[int] = []
@@ -117,9 +109,7 @@ def search_long_sums(pool: Pool, terms: Terms, outer: Outer) -> None:
 def search_rational(pool: Pool, outer: Outer) -> None:
     """On exact data, a ratio of polynomials is the one null vector of `P - t·Q`, at its degree."""
     x, y = pool.target
-    with np.errstate(all="ignore"):
-        t = outer.inverse(y)
-    if not (np.abs(t) < 1e50).all() or not np.ptp(t):
+    if (t := outer.inside(y)) is None:
         return
     every = exponent_sets(x, range(1, 7), len(t) // 2)
     for degree in range(1, 7):
@@ -130,18 +120,10 @@ def search_rational(pool: Pool, outer: Outer) -> None:
         columns = np.vstack([terms.values, -terms.values * t / t.std()])
         _, strengths, axes = np.linalg.svd(columns.T / np.hypot(1, t / t.std())[:, None], False)
         if len(strengths) == len(columns) and strengths[-1] < 1e-4 * strengths[-2]:
-            parts = [
-                add(
-                    *(
-                        mul(free(c / s), term)
-                        for c, s, term in zip(half, terms.scales, terms.trees, strict=True)
-                        if abs(c) > 1e-5
-                    )
-                )
-                for half in axes[-1].reshape(2, -1)
-            ]
-            if (np.abs(axes[-1]) > 1e-5).sum() <= _LONGEST_SUM:
-                _offer(pool, outer, mul(free(t.std()), parts[0], power(parts[1], -1)))
+            (used,) = np.nonzero(np.abs(axes[-1]) > 1e-5)
+            if len(used) <= _LONGEST_SUM:
+                above, below = _sides(terms, used, axes[-1][used])
+                _offer(pool, outer, mul(free(t.std()), add(*above), power(add(*below), -1)))
             return
 
 
@@ -169,9 +151,8 @@ def _beam(
 ) -> Iterator[tuple[float, Tree]]:
     """The best ratio of each length, and its cost."""
     count, values = len(terms.trees), terms.values[:, : len(t)]
-    weights = 1 / np.hypot(
-        t * relative, np.median(np.abs(t)) + 1e-3 * t.std()
-    )  # small t counts too
+    typical = np.median(np.abs(t)) + 1e-3 * t.std()
+    weights = 1 / np.hypot(t * relative, typical)  # small t counts too
     goal = t * weights
     columns = np.vstack([values * weights, values * goal] if divide else [values * weights])
     squares = np.square(columns).sum(1)
@@ -217,20 +198,24 @@ def _beam(
         order = np.argsort(costs, kind="stable")[: _BEAM * (2 if length == 1 else 1)]
         beam = [tuple(each) for each in chosen[order].tolist()]
         ratio = _ratio(terms, chosen[order[0]], coefficients[order[0]])
-        yield (
-            float(np.log10(errors[order[0]] + 1e-10))
-            + (0.01 if errors[order[0]] < 1e-7 else 0.1) * size(ratio),
-            ratio,
-        )
-        if errors[order[0]] < max(1e-7, pool.goal):
+        error = errors[order[0]]
+        yield float(np.log10(error + 1e-10)) + (0.01 if error < 1e-7 else 0.1) * size(ratio), ratio
+        if error < max(1e-7, pool.goal):
             return
 
 
 def _ratio(terms: Terms, chosen: Array, coefficients: Array) -> Tree:
-    above: list[Tree] = []
-    below = [exact(1)]
+    """From the coefficients of `t = P - t·(Q - 1)`."""
+    above, below = _sides(terms, chosen, coefficients * np.where(chosen < len(terms.trees), 1, -1))
+    return mul(add(*above), power(add(exact(1), *below), -1)) if below else add(*above)
+
+
+def _sides(
+    terms: Terms, chosen: NDArray[Any], coefficients: Array
+) -> tuple[list[Tree], list[Tree]]:
+    """The numerator's terms and the denominator's, whose indices go on from the numerator's."""
+    sides: tuple[list[Tree], list[Tree]] = ([], [])
     for index, coefficient in zip(map(int, chosen), coefficients, strict=True):
-        is_below, term = divmod(index, len(terms.trees))
-        value = (-coefficient if is_below else coefficient) / terms.scales[term]
-        (below if is_below else above).append(mul(free(value), terms.trees[term]))
-    return mul(add(*above), power(add(*below), -1)) if below[1:] else add(*above)
+        side, term = divmod(index, len(terms.trees))
+        sides[side].append(mul(free(coefficient / terms.scales[term]), terms.trees[term]))
+    return sides

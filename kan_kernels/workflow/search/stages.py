@@ -46,9 +46,8 @@ def stages(pool: Pool, train: Target, networks: kans.Networks) -> Iterator[str]:
             yield f"KAN {[len(x), *shape.hidden]}"
             trained = networks.grow(shape, rules.tick)
             assert networks.best is not None
-            if trained and trained.error < max(
-                0.01, min(2 * networks.best.error, 1.5 * pool.best.error)
-            ):
+            rival = min(2 * networks.best.error, 1.5 * pool.best.error)
+            if trained and trained.error < max(0.01, rival):
                 error = kans.read_formula(pool, networks, trained, effort=0)
                 if trained.error < 0.01 or 1.2 * trained.error < min(error, 0.15):
                     close.append(trained)

@@ -11,8 +11,7 @@ from kan_kernels.layers.stack import Stack
 from kan_kernels.workflow.symbolic import tree as trees
 from kan_kernels.workflow.symbolic.tree import Tree, call, mul
 
-_CALLS = {"Abs": "abs", "sign": "sgn", "asin": "arcsin", "acos": "arccos", "atan": "arctan"}
-_CALLS["atanh"] = "arctanh"
+_CALLS = {"Abs": "abs", "sign": "sgn"} | {f"a{f}": f"arc{f}" for f in ("sin", "cos", "tan", "tanh")}
 _POWERS = {1: "x", -1: "1/x", 0.5: "sqrt", -0.5: "1/sqrt(x)", 1.5: "x^1.5"}
 _POWERS |= {n: f"x^{n}" for n in range(2, 6)} | {-n: f"1/x^{n}" for n in range(2, 6)}
 

@@ -9,7 +9,7 @@ import torch
 
 from kan_kernels.layers.stack import KANStack
 from kan_kernels.workflow.data import bounded_rows, points_for
-from kan_kernels.workflow.problem import working_copy
+from kan_kernels.workflow.marquardt.problem import working_copy
 from kan_kernels.workflow.symbolic import tree as trees
 from kan_kernels.workflow.symbolic.edges import check_defined, spline_edges
 from kan_kernels.workflow.symbolic.polish import Target

@@ -59,11 +59,11 @@ def snap(
 
 def _one_snap(fit: Fit, target: Target, limit: float, only_shape: bool) -> Fit | None:
     options = sorted(_options(fit, target, limit, only_shape), key=lambda option: option[0])
-    for _, path, number in options[:_ATTEMPTS]:
+    for _, path, number, moved in options[:_ATTEMPTS]:
         # Start from where the other constants make up for this one, to first order.
-        trial = polish(trees.replace(number[1], path, number[0]), target, steps=6, least_gain=0.05)
+        trial = polish(trees.replace(moved, path, number), target, steps=6, least_gain=0.05)
         if trial.error > limit:
-            trial = polish(trees.replace(fit.tree, path, number[0]), target, 8, least_gain=0.05)
+            trial = polish(trees.replace(fit.tree, path, number), target, 8, least_gain=0.05)
         if trial.error <= limit:
             return trial
     return None
@@ -71,7 +71,8 @@ def _one_snap(fit: Fit, target: Target, limit: float, only_shape: bool) -> Fit |
 
 def _options(
     fit: Fit, target: Target, limit: float, only_shape: bool
-) -> Iterator[tuple[tuple[float, float], Path, tuple[Tree, Tree]]]:
+) -> Iterator[tuple[tuple[float, float], Path, Tree, Tree]]:
+    """Each plausible snap: its rank, place and number, and the tree adjusted to make up for it."""
     tree = fit.tree
     paths = [path for path, part in trees.walk(tree) if part.kind == "free"]
     if not 0 < len(paths) <= MAX_CONSTANTS or fit.error == math.inf:
@@ -91,7 +92,7 @@ def _options(
             with np.errstate(all="ignore"):
                 moves = inverse[index] / inverse[index, index] * lengths[index] / lengths * shift
             moved = trees.with_constants(tree, values + np.nan_to_num(moves, posinf=0, neginf=0))
-            yield (rank, abs(shift) / (leeway + 1e-300)), path, (number, moved)
+            yield (rank, abs(shift) / (leeway + 1e-300)), path, number, moved
 
 
 def _near(
@@ -99,12 +100,8 @@ def _near(
 ) -> Iterator[tuple[float, Tree]]:
     if abs(value) <= leeway:
         yield 0, exact(0)
-    if (
-        is_exponent
-        and 0 < abs(round(2 * value)) <= 20
-        and abs(value - round(2 * value) / 2) <= leeway
-    ):
-        yield 0.5, exact(round(2 * value) / 2)
+    if is_exponent and 0 < abs(half := round(2 * value) / 2) <= 10 and abs(value - half) <= leeway:
+        yield 0.5, exact(half)
     if redundant and value and not is_exponent:
         yield 0.9, exact(math.copysign(1, value))
     if only_shape or not value:
@@ -169,9 +166,8 @@ def plainest(fit: Fit, target: Target, allowed: Allowance, rewriter: Rewriter) -
         tree = rewriter.through_sympy(best.tree, change)
         if tree != best.tree and trees.size(tree) < 2 * trees.size(best.tree):
             other = snap(polish(tree, target, steps=3), target, allowed, rewriter)
-            if other.error <= allowed(best.error) and trees.size(other.tree) < trees.size(
-                best.tree
-            ):
+            is_shorter = trees.size(other.tree) < trees.size(best.tree)
+            if is_shorter and other.error <= allowed(best.error):
                 best = other
     best = shortened(best, target, (best.error + allowed(best.error)) / 2)
     tree = rewriter.through_sympy(best.tree, _collected)
@@ -182,10 +178,8 @@ def snap_to_labels(
     tree: Tree, outputs: Target, labels: Array | None, precision: float, rewriter: Rewriter
 ) -> Tree:
     """The plainest form of a model's `outputs` that does about as well on the labels."""
-    fit, rounding = (
-        Fit(tree, outputs.error(tree)),
-        (32 * precision) ** 2 * np.square(outputs.y).mean(),
-    )
+    fit = Fit(tree, outputs.error(tree))
+    rounding = (32 * precision) ** 2 * np.square(outputs.y).mean()
     if labels is None:
         return plainest(fit, outputs, significance(outputs, rounding, 0), rewriter).tree
     known = Target(outputs.x, labels)
@@ -220,12 +214,10 @@ def _roots_taken(expression: Any) -> Any:
 def _without_abs(tree: Tree, x: Array) -> Tree:
     """|u| is ±u where u keeps its sign."""
     tree = tree._replace(parts=tuple(_without_abs(part, x) for part in tree.parts))
-    if (
-        tree.label == "Abs"
-        and len(signs := np.unique(np.sign(trees.evaluate(tree.parts[0], x)))) == 1
-    ):
-        return trees.mul(exact(signs[0]), tree.parts[0])
-    return tree
+    if tree.label != "Abs":
+        return tree
+    signs = np.unique(np.sign(trees.evaluate(tree.parts[0], x)))
+    return trees.mul(exact(signs[0]), tree.parts[0]) if len(signs) == 1 else tree
 
 
 def _expanded(expression: Any) -> Any:

@@ -144,9 +144,8 @@ def size(tree: Tree) -> float:
 
 def skeleton_size(tree: Tree) -> float:
     """The size without the constants."""
-    return {"variable": 1, "call": 1.5, "pow": 0.5}.get(tree.kind, 0) + sum(
-        map(skeleton_size, tree.parts)
-    )
+    own = {"variable": 1, "call": 1.5, "pow": 0.5}.get(tree.kind, 0)
+    return own + sum(map(skeleton_size, tree.parts))
 
 
 def outline(tree: Tree) -> str:
@@ -162,7 +161,7 @@ def evaluate(tree: Tree, x: Array, values: Array | None = None) -> Array:
     with np.errstate(all="ignore"):
         result = _evaluate(tree, x, stream)
     shape = x.shape[1:] if values is None else (len(values), x.shape[1])
-    return result if np.shape(result) == shape else np.broadcast_to(result, shape)  # type: ignore[no-any-return]
+    return result if np.shape(result) == shape else np.broadcast_to(result, shape)
 
 
 def _evaluate(tree: Tree, x: Array, stream: Iterator[Array] | None) -> Any:

@@ -1,4 +1,4 @@
-"""Where an untrained model starts: on the data's scales, and in a good basin."""
+"""A race of random starts, which finds an untrained model a good basin."""
 
 import itertools
 from dataclasses import replace
@@ -12,9 +12,8 @@ from kan_kernels.layers.kan import FusedKANLayer
 from kan_kernels.layers.knots import subdivided_knots
 from kan_kernels.workflow.data import bounded_rows
 from kan_kernels.workflow.grids import greville_points, lay_grid, standardise_inputs
-from kan_kernels.workflow.marquardt import Marquardt
-from kan_kernels.workflow.problem import Problem, free_edges, weight_count, working_copy
-from kan_kernels.workflow.sparsity import sum_units
+from kan_kernels.workflow.marquardt.problem import Problem, free_edges, weight_count, working_copy
+from kan_kernels.workflow.marquardt.solver import Marquardt
 
 _RACE_GRID = 5
 _RACE_ROWS = 400
@@ -39,22 +38,6 @@ _STYLES = (
     _Style(1, 0.0, 1.0, 1.0, 0.3),
     _Style(1, 0.3, 0.3, 0.1, 0.1),
 )
-
-
-@torch.no_grad()
-def scale_outputs(block: KANBlock, centre: Tensor, scale: Tensor) -> None:
-    block.gain.copy_(sum_units(block, scale))
-    plain = block.plain_count  # a product could not take its offset back
-    block.offset[:plain] = centre[:plain]
-
-
-@torch.no_grad()
-def lay_grids(blocks: list[KANBlock], x: Tensor) -> None:
-    for level, block in enumerate(blocks):
-        if block.splines.coefficients.requires_grad:
-            standardise_inputs(block, x, move_knots=False)
-            lay_grid(block, x, level)
-        x = block(x)
 
 
 def best_start(
@@ -89,12 +72,9 @@ def race(
     gentle = problem._replace(sparsity=replace(problem.sparsity, lamb=problem.sparsity.lamb * 0.1))
     sizes = [min(block.splines.grid_size, _RACE_GRID) for block in blocks]
     steps = 4 * max(2, len(blocks))
-    runners = []
-    for _, style in zip(range(count), itertools.cycle(_STYLES), strict=False):
-        first = random_start(blocks, gentle, style, generator, free).run(steps)
-        runners.append(first)
-    runners = _best_of(runners, 0.75)
-    runners = [finer(runner, gentle, sizes).run(steps) for runner in runners]
+    styles = itertools.islice(itertools.cycle(_STYLES), count)
+    runners = [random_start(blocks, gentle, style, generator, free).run(steps) for style in styles]
+    runners = [finer(runner, gentle, sizes).run(steps) for runner in _best_of(runners, 0.75)]
     while len(runners) > 1:
         runners = _best_of(runners, 0.5)
         if len(runners) <= 2 and problem.sparsity.lamb and runners[0].problem is gentle:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kan_kernels.workflow.marquardt import Marquardt
-from kan_kernels.workflow.problem import free_edges, working_copy
+from kan_kernels.workflow.marquardt.problem import free_edges, working_copy
+from kan_kernels.workflow.marquardt.solver import Marquardt
+from kan_kernels.workflow.marquardt.starts import best_start
 from kan_kernels.workflow.sparsity import Sparsity
-from kan_kernels.workflow.starts import best_start
 
 _FREE_STEPS = 10
 _SPARSE_STEPS = 15
@@ -23,9 +23,8 @@ def thin(solver: Marquardt, generator: torch.Generator) -> Iterator[Marquardt]:
             trial = _without(solver, level, node)
             if trial.value > 0.99 * solver.value and solver.problem.move_grids and not failures:
                 free = _between_live_nodes(trial)
-                trial = best_start(trial.blocks, solver.problem, None, generator, free).run(
-                    _SPARSE_STEPS
-                )
+                trial = best_start(trial.blocks, solver.problem, None, generator, free)
+                trial.run(_SPARSE_STEPS)
             improved = trial.value < 0.99 * solver.value
             if improved:
                 solver = trial.run(4 * _SPARSE_STEPS)

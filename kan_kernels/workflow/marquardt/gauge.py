@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.workflow.grids import HIDDEN_MARGIN, grid_suits
-from kan_kernels.workflow.jacobian import Pass, SplineWeights
+from kan_kernels.workflow.marquardt.jacobian import Pass, SplineWeights
 from kan_kernels.workflow.sparsity import sum_units
 
 _STIFFNESS = 10.0
@@ -42,11 +42,8 @@ class Gauge:
                 sums = sums - shifts
             sizes = _centred(block, sums).square().mean(0).sqrt()
             sizes = sizes.where(held & (sizes > 1e-6), 1)
-            for weight in (
-                block.splines.coefficients,
-                block.splines.base_weight,
-                block.splines.bias,
-            ):
+            splines = block.splines
+            for weight in (splines.coefficients, splines.base_weight, splines.bias):
                 if weight is not None:
                     weight.div_(sizes)
             node_sizes = torch.stack([sizes[list(factors)].prod() for factors in block.factors])

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kan_kernels.workflow.grids import greville_points
-from kan_kernels.workflow.jacobian import SplineWeights
+from kan_kernels.workflow.marquardt.jacobian import SplineWeights
 
 _STRENGTHS = (1e-22, 1e8)  # the limits, against a data term near 1 / G
 _POOLING = 1.0  # how many observations the layer's mean counts for, in an edge's own estimate
@@ -85,7 +85,7 @@ def _polynomials(places: Tensor, degree: int) -> Tensor:
     """`(in, degree, G + k)`: rows that measure the terms from the slope up."""
     places = (places - places.mean(1, keepdim=True)) / places.std(1, keepdim=True)
     powers = places[..., None] ** torch.arange(degree + 1, device=places.device)
-    rows: Tensor = torch.linalg.qr(powers).Q.mT[:, 1:]
+    rows = torch.linalg.qr(powers).Q.mT[:, 1:]
     return rows / math.sqrt(rows.shape[2])
 
 

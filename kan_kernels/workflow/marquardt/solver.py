@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from kan_kernels.layers.block import KANBlock
-from kan_kernels.workflow.gauge import Gauge
 from kan_kernels.workflow.grids import update_grids
-from kan_kernels.workflow.jacobian import (
+from kan_kernels.workflow.marquardt.gauge import Gauge
+from kan_kernels.workflow.marquardt.jacobian import (
     SplineWeights,
     SymbolicWeights,
     Unknowns,
     forward_pass,
 )
-from kan_kernels.workflow.problem import Problem, free_edges
-from kan_kernels.workflow.smoothing import Smoothing
-from kan_kernels.workflow.system import DampedSystem
+from kan_kernels.workflow.marquardt.problem import Problem, free_edges
+from kan_kernels.workflow.marquardt.smoothing import Smoothing
+from kan_kernels.workflow.marquardt.system import DampedSystem
 
 _DEAD = 1e-4  # under the sparsity penalty, an edge with a lower score never comes back
 _EVIDENCE_EVERY = 3
@@ -103,10 +103,8 @@ class Marquardt:
 
     @property
     def converged(self) -> bool:
-        level, values = (
-            1 + _TOLERANCE * (3 if self.problem.classes else 1),
-            self.values,
-        )
+        values = self.values
+        level = 1 + _TOLERANCE * (3 if self.problem.classes else 1)
         last = values[-_PATIENCE:]
         flat = len(last) == _PATIENCE and max(last) < level * min(last)
         # The value may rise while the prior tightens, but must not go round in circles.

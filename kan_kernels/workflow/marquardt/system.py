@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from kan_kernels.workflow.gauge import Gauge
-from kan_kernels.workflow.jacobian import Pass, SplineWeights, Unknowns, edge_blocks
-from kan_kernels.workflow.smoothing import Smoothing
+from kan_kernels.workflow.marquardt.gauge import Gauge
+from kan_kernels.workflow.marquardt.jacobian import Pass, SplineWeights, Unknowns, edge_blocks
+from kan_kernels.workflow.marquardt.smoothing import Smoothing
 
 
 class DampedSystem:
