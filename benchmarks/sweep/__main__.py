@@ -13,7 +13,7 @@ from tqdm import tqdm
 from benchmarks.case import OURS, Setting
 from benchmarks.measure import settle
 from benchmarks.report import table, write_results
-from benchmarks.sweep.draws import LAYERS, Draw
+from benchmarks.sweep.draws import DTYPES, LAYERS, Draw
 from benchmarks.sweep.floors import floor_ms, probes
 
 
@@ -34,12 +34,15 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=40)
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--least-width", type=int, default=1)
+    parser.add_argument("--least-batch", type=int, default=1)
+    parser.add_argument("--dtypes", nargs="+", choices=sorted(set(DTYPES)), default=DTYPES)
     parser.add_argument("--eager-peers", action="store_true", help="quick, but flatters ours")
     parser.add_argument("--output", type=Path, default=Path("results"), help="a folder")
     options = parser.parse_args()
     settle()
     rng = random.Random(options.seed)
-    draws = [Draw.random(rng, options.layers, options.least_width) for _ in range(options.count)]
+    limits = (options.layers, options.least_width, options.least_batch, options.dtypes)
+    draws = [Draw.random(rng, *limits) for _ in range(options.count)]
     results = [measure(draw, not options.eager_peers) for draw in tqdm(draws)]
     results.sort(key=lambda row: row["speedup"])
 

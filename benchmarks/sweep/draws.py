@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +15,7 @@ from benchmarks.measure import Job
 from benchmarks.spline_peers import PlainGroupKANLayer
 
 LAYERS = ("spline", "fastkan", "rbf", "group")
-_DTYPES = ("float32", "float32", "float64", "bfloat16", "float16")
+DTYPES = ("float32", "float32", "float64", "bfloat16", "float16")
 # Limits on the dense peers' work, which keep a case to seconds and a few gigabytes.
 _MOST_VALUES, _MOST_MULTIPLY_ADDS = 1e7, 1e10
 _PASSES = {"inference": 1, "training": 3, "second": 5}  # contractions over all edges
@@ -51,17 +52,25 @@ class Draw:
     threads: int
 
     @classmethod
-    def random(cls, rng: random.Random, layers: list[str], least_width: int = 1) -> "Draw":
+    def random(
+        cls,
+        rng: random.Random,
+        layers: list[str],
+        least_width: int = 1,
+        least_batch: int = 1,
+        dtypes: Sequence[str] = DTYPES,
+    ) -> "Draw":
         def size(low: int, high: int) -> int:
             return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
         layer = rng.choices(layers, [4 if name == "spline" else 1 for name in layers])[0]
-        mode, dtype = rng.choice(list(_MODES)), rng.choice(_DTYPES)
-        while True:
+        mode, dtype = rng.choice(list(_MODES)), rng.choice(dtypes)
+        for _ in range(1_000_000):
             draw = cls(
-                layer, size(1, 10**6), *(size(least_width, 2048) for _ in "io"), size(3, 1000),
-                rng.choice([1, 2, 3, 3, 3, 4, 5]), rng.random() < 0.5, dtype, rng.random() < 0.25,
-                mode, mode != "second" and rng.random() < 0.2, rng.choice([1, 2]),
+                layer, size(least_batch, 10**6), *(size(least_width, 2048) for _ in "io"),
+                size(3, 1000), rng.choice([1, 2, 3, 3, 3, 4, 5]), rng.random() < 0.5, dtype,
+                rng.random() < 0.25, mode, mode != "second" and rng.random() < 0.2,
+                rng.choice([1, 2]),
             )  # fmt: skip
             dense = draw.inputs * (1 if layer == "rbf" else draw.grid + 2 * draw.degree)
             values = max(draw.batch * max(dense, draw.outputs), dense * draw.outputs)
@@ -69,6 +78,7 @@ class Draw:
             work = draw.batch * dense * draw.outputs * slowness
             if values <= _MOST_VALUES and work <= _MOST_MULTIPLY_ADDS:
                 return draw
+        raise ValueError(f"no {dtype} case of that size is small enough for the dense peers")
 
     def __str__(self) -> str:
         words = [self.layer, f"{self.batch}×{self.inputs}→{self.outputs}"]
@@ -89,13 +99,8 @@ class Draw:
         if self.layer == "spline":
             ours = spline_cases.spline_layer(setting, *shape, self.grid, spline_order=self.degree)
             if self.uneven:
-                ours.knots.add_(
-                    0.5
-                    * torch.rand_like(ours.knots).sub(0.5)
-                    * 2
-                    / self.grid
-                    * (ours.knots.abs() < 0.999)
-                )
+                shifts = (torch.rand_like(ours.knots) - 0.5) / self.grid
+                ours.knots.add_(shifts.where(ours.knots.abs() < 0.999, 0))
             peers = spline_cases.fast_peers(ours, thorough=False)
         elif self.layer == "group":
             ours = kk.GroupKANLayer(

@@ -64,7 +64,7 @@ void add_terms(const SortedChunk<T>& chunk, const T* grad, int first_term, int64
         Vec<T> total = edge_slope[0] * g[0];
         KAN_UNROLL
         for (int v = 1; v < Vectors; ++v) total += edge_slope[v] * g[v];
-        deposit(by_x + n * L, total, L, add);
+        deposit(by_x + b * L, total, L, add);
       }
     }
     if constexpr (ByWeights) {

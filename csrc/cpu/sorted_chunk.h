@@ -17,7 +17,7 @@ struct SortedChunk {
   int64_t width;
   const T* weights;    // packed
   T* weight_gradient;  // packed and zeroed, or null
-  T* x_gradient;       // or null; a vector per sorted sample, whose lanes will be summed
+  T* x_gradient;       // or null; a vector per sample, whose lanes will be summed
   bool first;          // whether x_gradient is still to be initialised
 };
 
@@ -83,14 +83,7 @@ void walk_sorted(const Layer<T>& layer, Range all_samples, Range inputs, const G
         }
         if (!into.x) continue;
         T* column = x_gradient.column(i);
-        const uint16_t* order = runs.order();
-        for (int64_t n = 0; n < samples.size(); n += L) {
-          T sums[L];
-          store(sums, sum_each(&by_x[n * L]));
-          const int lanes = min(L, samples.size() - n);
-          KAN_UNROLL_4
-          for (int lane = 0; lane < lanes; ++lane) column[order[n + lane]] = sums[lane];
-        }
+        for (int64_t n = 0; n < samples.size(); n += L) store(column + n, sum_each(&by_x[n * L]));
         x_gradient.finish(samples, i, outputs.begin > 0);
       }
     });

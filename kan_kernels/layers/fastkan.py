@@ -85,10 +85,10 @@ class FusedFastKANLayer(FusedLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         tensors = self.tensors(("centres", "coefficients", "bias", "base_weight"))
-        if self.layernorm is None:
+        if (layernorm := self.layernorm) is None:
             return gaussian_linear(input, *tensors, base_activation=self.base_activation)
         check_input(input, self.in_features, tensors[1])
-        return map_rows(self._normalised_rows, input, (self.layernorm, *tensors))
+        return map_rows(self._normalised_rows, input, (layernorm, *tensors))
 
     def _normalised_rows(self, x: Tensor, layernorm: nn.Module, *tensors: Any) -> Tensor:
         """The two branches read different inputs here, so the base branch is a product apart."""
