@@ -18,7 +18,7 @@ def threads(request, monkeypatch):
 @pytest.mark.parametrize(
     "shape",
     [(2, 90, 700, 5), (100, 40, 300, 5), (2100, 1, 70, 9), (9000, 3, 2, 5), (4200, 50, 17, 5)]
-    + [(260, 3, 1700, 5)],
+    + [(260, 3, 3200, 5)],
     ids=str,
 )
 def test_spline_kernels(threads, shape):

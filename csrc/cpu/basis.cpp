@@ -52,6 +52,15 @@ void expand_cubic(const T* record, int, Int<T> count, T* to, int64_t stride) {
   }
 }
 
+// The rows of the dense basis lie too far apart for the processor to foresee.
+template <class T>
+KAN_INLINE void prefetch_rows(const T* corner, int64_t rows, int64_t width, int64_t stride) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t at = 0; at < width; at += 64 / sizeof(T))
+      __builtin_prefetch(corner + row * stride + at, 0, 2);
+  }
+}
+
 // A group of inputs' bases lie side by side in a row of the result. With a short basis, they are
 // made as columns and transposed together.
 template <class T>
@@ -67,8 +76,8 @@ void write_short(const Layer<T>& layer, T* dense, Range all_samples) {
       T* corner = dense + (samples.begin * layer.in + first) * count;
       for (int64_t n = 0; n < inputs; ++n) {
         const Range soon = Range{0, samples.size()}.part(n, inputs);
-        prefetch_rows(corner + soon.begin * layer.in * count, soon.size(),
-                      inputs * count * sizeof(T), layer.in * count * sizeof(T));
+        prefetch_rows(corner + soon.begin * layer.in * count, soon.size(), inputs * count,
+                      layer.in * count);
         reader.read(samples, first + n, records.get(), record_size);
         const auto expand = layer.window == 4 ? expand_cubic<T> : expand_any<T>;
         for (int64_t b = 0; b < samples.size(); b += L) {

@@ -12,7 +12,7 @@ struct BackwardArguments {
   Gradients<void> gradients;
 };
 
-constexpr int kGradBytes = 512 << 10;  // of the output's gradient, kept in the second-level cache
+constexpr int kGradBytes = 1 << 20;  // of the output's gradient, per pass over the inputs
 
 template <class T>
 void backward_wide(const Layer<T>& layer, const T* grad, Range all_samples, Range inputs,

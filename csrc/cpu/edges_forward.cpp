@@ -27,11 +27,13 @@ struct Panel {
 // sums[sample][chunk] += the panel's edges. A few samples' sums stay in registers meanwhile.
 // `Whole` says that the window is the whole basis, so that the samples share their loads.
 template <class T, int Vectors, int Window, bool Whole = false>
-void add_panel(const Panel<T> panel, int64_t samples, T* sums, bool first) {
+void add_panel(const Panel<T> panel, int64_t samples, T* sums, bool first, Lookahead& ahead) {
   constexpr int L = kLanes<T>, Width = Vectors * L;
   constexpr int S = min(L, 8 * Vectors <= kRegisters ? 4 : 2);
   const int window = Window ? Window : panel.window;
+  ahead.spread_over(samples / S);
   for (int64_t b = 0; b < samples; b += S, sums += S * Width) {
+    ahead.step();
     Vec<T> sum[S][Vectors] = {};
     const T* record = panel.records + b / L * panel.record_stride + b % L;
     const T* weights = panel.weights;
@@ -85,6 +87,7 @@ void forward_wide(const Layer<T>& layer, const T* bias, T* y, Range all_samples,
   const int64_t record_size = reader.record_size(), record_stride = group * record_size;
   Buffer<T> records(tile / L * record_stride), weights(group * layer.rows * widest);
   Buffer<T> sums(tile * round_up(min(all_outputs.size(), kMaxOutputs), L));  // [chunk][sample]
+  Lookahead ahead(group * (layer.count + 2));
 
   all_outputs.in_pieces(kMaxOutputs, kChunk, [&](Range outputs) {
     all_samples.in_pieces(tile, L, [&](Range samples) {
@@ -101,12 +104,14 @@ void forward_wide(const Layer<T>& layer, const T* bias, T* y, Range all_samples,
             layer.template pack<kForwardVectors>(inputs.begin + n, chunk,
                                                  &weights[n * layer.rows * width], {0, layer.rows});
           }
+          ahead.clear();
+          if (layer.is_large()) layer.foresee(inputs, chunk, outputs, kChunk, ahead);
           T* chunk_sums = &sums[(o - outputs.begin) * tile];
           with_constant<1, kForwardVectors>(width / L, [&](auto vectors) {
             const auto add = layer.window == layer.count ? add_panel<T, vectors, 0, true>
                              : layer.window == 4         ? add_panel<T, vectors, 4>
                                                          : add_panel<T, vectors, 0>;
-            add(panel, samples.size(), chunk_sums, inputs.begin == 0);
+            add(panel, samples.size(), chunk_sums, inputs.begin == 0, ahead);
           });
         }
       });
@@ -228,7 +233,7 @@ void forward(const Layer<T>& layer, const T* bias, T* y) {
   int64_t output_parts = max(1, min(wanted, layer.out / (layer.batch < 64 ? kChunk : 2 * kChunk)));
   int64_t sample_parts = min(threads / output_parts, ceil_div(layer.batch, L));
   sample_parts *= tasks_each(threads, layer.batch / sample_parts, wide_tile(layer));
-  if (layer.batch >= kTile / 2) output_parts *= tasks_each(threads, layer.out / output_parts, 256);
+  if (layer.batch >= kTile / 2) output_parts *= tasks_each(threads, layer.out / output_parts, 512);
 
   run_tasks(sample_parts * output_parts, layer.threads, [&](int64_t task) {
     const Range samples = Range{0, layer.batch}.part(task / output_parts, sample_parts, L);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "columns.h"
+#include "lookahead.h"
 #include "records.h"
 #include "stored.h"
 
@@ -80,6 +81,23 @@ struct Layer : BasisShape<T> {
         store(to + v * L, load(base_weight + edge + v * L, lanes(v)));
       }
     });
+  }
+
+  // Whether the weights are too many to stay in cache, so that fetching them ahead pays.
+  bool is_large() const { return in * rows * out * sizeof(T) > 256 << 10; }
+
+  // Lists what `pack` reads for the chunk after this one, of up to `size` outputs, in a walk over
+  // `outputs` for each group of inputs. That is at most `count + 2` rows per input.
+  void foresee(Range inputs, Range chunk, Range outputs, int64_t size, Lookahead& ahead) const {
+    const bool wraps = chunk.end == outputs.end;
+    if (wraps) inputs = {inputs.end, min(inputs.end + inputs.size(), in)};
+    const int64_t o = wraps ? outputs.begin : chunk.end, width = min(size, outputs.end - o);
+    const int64_t edge = inputs.begin * out + o, count = this->count;
+    with_coefficients([&](const auto* stored) {
+      ahead.add(stored, inputs.begin * count * out + o, width, inputs.size() * count, out);
+    });
+    for (const T* weights : {scale, base_weight})
+      ahead.add(weights, edge, width, inputs.size(), out);
   }
 
   // Calls `body(vectors, lanes)` for a chunk of `size` outputs: how many vectors it has, as a

@@ -130,16 +130,6 @@ KAN_INLINE void store(T* to, Vec<T> v, int64_t count) {
 #endif
 }
 
-// Starts fetching rows that lie too far apart for the processor to foresee. They may be past the
-// end.
-KAN_INLINE void prefetch_rows(const void* corner, int64_t rows, int64_t row_bytes, int64_t stride) {
-  auto address = reinterpret_cast<uintptr_t>(corner);
-  for (int64_t row = 0; row < rows; ++row, address += stride) {
-    for (int64_t at = 0; at < row_bytes; at += 64)
-      __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, 2);
-  }
-}
-
 // Stores v, or adds it to what is there.
 template <class T>
 KAN_INLINE void deposit(T* to, Vec<T> v, int64_t count, bool add) {
