@@ -87,6 +87,7 @@ def run_rank(rank, store):
     check_grid_update(rank, x)
     dist.destroy_process_group()
     store.with_name(f"done-{rank}").touch()
+    os._exit(0)  # a gloo thread that outlives the interpreter can abort the process
 
 
 def test_ddp_fsdp_and_joint_grid_updates(tmp_path):
