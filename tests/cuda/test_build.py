@@ -62,7 +62,7 @@ def test_no_kernel_spills_registers():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a machine without a GPU")
 def test_without_a_gpu_a_launch_raises():
     with pytest.raises(RuntimeError, match="^probe: .*(driver|device)"):
-        native.module.probe(0)
+        native.module.probe(0, 0)
 
 
 class Project:
