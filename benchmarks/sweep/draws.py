@@ -18,7 +18,7 @@ LAYERS = ("spline", "fastkan", "rbf", "group")
 DTYPES = ("float32", "float32", "float64", "bfloat16", "float16")
 # Limits on the dense peers' work, which keep a case to seconds and a few gigabytes.
 _MOST_VALUES, _MOST_MULTIPLY_ADDS = 1e7, 1e10
-_PASSES = {"inference": 1, "training": 3, "second": 5}  # contractions over all edges
+_PASSES = {"inference": 1, "training": 3, "second": 3}  # contractions over all edges
 
 
 def second_derivatives(contender: Contender, x: Tensor) -> Job:

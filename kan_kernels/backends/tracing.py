@@ -55,7 +55,7 @@ def only_kernel_remains(raw_keys: int) -> bool:
 def wants_gradient(node: Any) -> bool:
     """Whether the backward pass under way has any use for a gradient that is sent to this node."""
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
     except RuntimeError:  # its answer for a leaf that `autograd.grad` returns the gradient of
         return True
 

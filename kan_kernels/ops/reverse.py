@@ -25,7 +25,7 @@ def reverse_forward(ctx: Any, grad: Tensor | None) -> Tensors:
     if grad is None:
         return [None] * len(needs)
     saved = ctx.saved_tensors
-    needs = _without_idle_weights(ctx, needs, saved, call.op.row_inputs)
+    needs = _still_needed(ctx, needs, saved, call.op.row_inputs)
     if call.op.keeps_output:  # only a shortcut for the kernel: curvature goes through the inputs
         saved = (*saved[:-1], saved[-1].detach())
     return call.op.gradients(call, needs, grad, saved) if any(needs) else [None] * len(needs)
@@ -43,25 +43,28 @@ def reverse_backward(ctx: Any, directions: Tensors) -> Tensors:
     count = len(call.op.inputs)
     grad, *saved = ctx.saved_tensors
     needs = ctx.needs_input_grad[: 1 + count]
-    needs = _without_idle_weights(ctx, needs, (grad, *saved), 1 + call.op.row_inputs)[1:]
+    needs = _still_needed(ctx, needs, (grad, *saved), 1 + call.op.row_inputs)
+    by_grad, needs = needs[0], needs[1:]
     directions = [d if made else None for d, made in zip(directions, call.needs, strict=True)]
     found: list[Tensor | None] = [None] * (1 + len(saved))
     if any(direction is not None for direction in directions):
-        if ctx.needs_input_grad[0]:
+        if by_grad:
             found[0] = call.op.tangent(call, saved[:count], directions)
         if any(needs):
             found[1 : 1 + count] = call.op.curvature(call, needs, grad, saved[:count], directions)
     return found
 
 
-def _without_idle_weights(ctx: Any, needs: Needs, tensors: Tensors, first_weight: int) -> Needs:
-    """`needs_input_grad` names the weights even when `autograd.grad` asks for x alone."""
-    rows: Any = tensors[0]
+def _still_needed(ctx: Any, needs: Needs, tensors: Tensors, first_weight: int) -> Needs:
+    """`needs_input_grad` names the weights even if `autograd.grad` asks for x alone, and so on."""
+    rows = tensors[0]
     if is_compiling() or type(rows) is not Tensor:
         return needs
     if not is_grad_enabled() and rows.numel() < _LEAST_VALUES_TO_ASK:
         return needs
-    first_edge = sum(tensor is not None for tensor in tensors[:first_weight])
-    if any(node and wants_gradient(node) for node, _ in ctx.next_functions[first_edge:]):
-        return needs
-    return needs[:first_weight] + (False,) * (len(needs) - first_weight)
+    nodes = (node for node, _ in ctx.next_functions)  # one for each tensor that is not None
+    by_rows = tuple(
+        tensor is not None and wants_gradient(next(nodes)) for tensor in tensors[:first_weight]
+    )
+    by_weights = any(map(wants_gradient, nodes))  # kernels make theirs together
+    return by_rows + tuple(needed and by_weights for needed in needs[first_weight:])

@@ -133,11 +133,14 @@ def test_knots_differentiated_at_an_outer_level_get_their_term(outer):
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
-def test_slopes_by_x_alone_skip_the_weights_gradients(create_graph):
+def test_gradients_that_were_not_asked_for_are_skipped(create_graph):
     layer, x = kk.FusedKANLayer(64, 2), torch.randn(600, 64, requires_grad=True)
-    kernels = choice.kernels("cpu", "edges")
+    kernels, weights = choice.kernels("cpu", "edges"), layer.coefficients
     with mock.patch.object(kernels, "backward", wraps=kernels.backward) as backward:
-        (alone,) = torch.autograd.grad(layer(x).sum(), x, create_graph=create_graph)
-        both = torch.autograd.grad(layer(x).sum(), (x, layer.bias), create_graph=create_graph)
-    assert [any(call.args[1][1:]) for call in backward.call_args_list] == [False, True]
-    torch.testing.assert_close((alone, torch.full((2,), 600.0)), both)
+        by_x, by_weights, by_both = (
+            torch.autograd.grad(layer(x).sum(), asked, create_graph=create_graph)
+            for asked in (x, weights, (x, weights))
+        )
+    made = [(call.args[1][0], call.args[1][3]) for call in backward.call_args_list]
+    assert made == [(True, False), (False, True), (True, True)]
+    torch.testing.assert_close(by_x + by_weights, by_both)
