@@ -65,6 +65,7 @@ def parse_arguments() -> argparse.Namespace:
         help="your own shapes instead of the suite's; for splines, BATCH,IN,OUT,GRID",
     )
     parser.add_argument("--graphs", action="store_true", help="replay every job as a CUDA graph")
+    parser.add_argument("--rounds", type=int, default=7, help="turns that each contender takes")
     add_machine_arguments(parser)
     return parser.parse_args()
 
@@ -106,10 +107,12 @@ def main() -> None:
         for shape in tqdm(arguments.shape or (shapes if thorough else QUICK_SHAPES), desc=name):
             torch.manual_seed(0)
             torch.compiler.reset()  # or it stops compiling a peer after a few shapes
-            results += make_case(setting, *shape).run(setting)
+            results += make_case(setting, *shape).run(setting, rounds=arguments.rounds)
         print(f"\n{details(results)}\n\n{summary(results)}\n")
         stem = "-".join([name, setting.device, arguments.dtype] + ["graphs"] * setting.graphs)
-        write_results(arguments.output / f"{stem}.json", results, setting.device)
+        write_results(
+            arguments.output / f"{stem}.json", results, setting.device, rounds=arguments.rounds
+        )
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def threads(request, monkeypatch):
 
 @pytest.mark.parametrize(
     "shape",
-    [(2, 90, 700, 5), (100, 40, 300, 5), (2100, 1, 70, 9), (9000, 3, 2, 5), (4200, 50, 17, 5)]
+    [(2, 90, 700, 5), (100, 40, 300, 5), (2100, 1, 70, 9), (9000, 3, 2, 5), (4200, 70, 17, 5)]
     + [(260, 3, 3200, 5)],
     ids=str,
 )
@@ -41,7 +41,7 @@ def test_rbf_kernels(threads, shape):
 
 @pytest.mark.parametrize("make", [kk.FusedKANLayer, kk.FusedFastKANLayer, kk.FusedRBFLayer])
 def test_results_do_not_depend_on_which_thread_takes_a_task(threads, make):
-    layer, x = make(40, 24), torch.randn(5000, 40)
+    layer, x = make(70, 24), torch.randn(5000, 70)
     first = gradients(layer, x)
     for _ in range(5):
         assert all(map(torch.equal, gradients(layer, x), first))

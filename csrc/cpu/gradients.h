@@ -78,7 +78,7 @@ struct Split {
     sample_parts = cheap ? max(1, min(threads, worthwhile)) : 1;
     while (threads % sample_parts) --sample_parts;
     input_parts = min(threads / sample_parts, layer.in);
-    input_parts *= tasks_each(threads, layer.in / input_parts, layer.out > 128 ? 32 : 16);
+    input_parts *= tasks_each(threads, layer.in / input_parts, 32);
   }
 
   // Calls `body(sample part, samples, inputs)` for every part.
