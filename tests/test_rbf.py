@@ -183,3 +183,17 @@ def test_a_loss_on_the_slopes_is_accurate_in_float32(backend, kernel, offset):
         exact = compute(*(t.detach().double().requires_grad_() for t in inputs))
     for name, value in exact.items():
         assert (found[name] - value).abs().max() <= 1e-5 * value.abs().max(), name
+
+
+@pytest.mark.parametrize("read_out", [False, True])
+def test_derivatives_taken_under_autocast_stay_in_float32(backend, read_out, monkeypatch):
+    for name in ("_CPU_VALUES", "_GPU_VALUES", "_LEAST_ROWS"):
+        monkeypatch.setattr(kk.ops.rbf, name, 8)
+    inputs = make_inputs(backend, 20, 3, 7)
+    inputs += [torch.randn(2, 7, device=backend.device, requires_grad=True)] * read_out
+    if backend.name == "reference" and read_out:
+        pytest.skip("autocast reaches torch's own backward products")
+    compute = derivatives(slopes_of(rbf_linear if read_out else rbf))
+    with torch.autocast(backend.device):
+        found = compute(*inputs)
+    torch.testing.assert_close(found, compute(*inputs))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -24,6 +25,18 @@ PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is under way."""
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_autocast(x: Tensor) -> bool:
+    return (
+        torch._C._is_any_autocast_enabled()
+        and not x.is_meta
+        and torch.is_autocast_enabled(x.device.type)
+    )
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if is_autocast(x) else nullcontext()
 
 
 def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:

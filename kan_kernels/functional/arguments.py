@@ -1,11 +1,12 @@
 """What every layer's function does around its op: checks, leading dimensions and autocast."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from kan_kernels.backends.tracing import is_autocast, without_autocast
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -74,17 +75,13 @@ def check_input(x: Tensor, in_features: int, weights: Tensor) -> bool:
     check_width(x, in_features)
     if not (x.is_cpu and weights.is_cpu):
         check_device("x", x, weights)
-    if _is_autocast(x) and torch.float64 not in (x.dtype, weights.dtype):
+    if is_autocast(x) and torch.float64 not in (x.dtype, weights.dtype):
         return True
     if not same_dtype:
         raise TypeError(
             f"x has dtype {x.dtype}, but the weights {weights.dtype}: convert one with .to()"
         )
     return False
-
-
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    return torch.autocast(x.device.type, enabled=False) if _is_autocast(x) else nullcontext()
 
 
 def map_rows(on_rows: Callable[..., Tensor], x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
@@ -104,11 +101,3 @@ def _map_nested(on_rows: Callable[..., Tensor], x: Any, arguments: tuple[Any, ..
     parts = x.unbind()
     y = map_rows(on_rows, torch.cat(parts), arguments)
     return torch.nested.as_nested_tensor(list(y.split([len(part) for part in parts])))
-
-
-def _is_autocast(x: Tensor) -> bool:
-    return (
-        torch._C._is_any_autocast_enabled()
-        and not x.is_meta
-        and torch.is_autocast_enabled(x.device.type)
-    )

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from kan_kernels.backends.tracing import wants_gradient
+from kan_kernels.backends.tracing import is_autocast, wants_gradient, without_autocast
 from kan_kernels.ops.call import Call, Needs, Tensors
 
 _LEAST_VALUES_TO_ASK = 1 << 15  # of x; asking autograd can cost as much as a smaller kernel
@@ -24,6 +24,9 @@ def reverse_forward(ctx: Any, grad: Tensor | None) -> Tensors:
     needs = ctx.needs_input_grad[: len(call.op.inputs)]
     if grad is None:
         return [None] * len(needs)
+    if is_autocast(grad):  # a loss on slopes is often made inside it
+        with without_autocast(grad):
+            return reverse_forward(ctx, grad)
     saved = ctx.saved_tensors
     needs = _still_needed(ctx, needs, saved, call.op.row_inputs)
     if call.op.keeps_output:  # only a shortcut for the kernel: curvature goes through the inputs
@@ -48,10 +51,12 @@ def reverse_backward(ctx: Any, directions: Tensors) -> Tensors:
     directions = [d if made else None for d, made in zip(directions, call.needs, strict=True)]
     found: list[Tensor | None] = [None] * (1 + len(saved))
     if any(direction is not None for direction in directions):
-        if by_grad:
-            found[0] = call.op.tangent(call, saved[:count], directions)
-        if any(needs):
-            found[1 : 1 + count] = call.op.curvature(call, needs, grad, saved[:count], directions)
+        inputs = saved[:count]
+        with without_autocast(grad):
+            if by_grad:
+                found[0] = call.op.tangent(call, inputs, directions)
+            if any(needs):
+                found[1 : 1 + count] = call.op.curvature(call, needs, grad, inputs, directions)
     return found
 
 
