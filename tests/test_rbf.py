@@ -33,6 +33,11 @@ def check(target, inputs, order=1, function=rbf, **options):
         assert not mismatches(derivatives(partial(function, **options), order), inputs)
 
 
+def shrink_chunks(monkeypatch, rows):
+    for name in ("_CPU_VALUES", "_GPU_VALUES", "_LEAST_ROWS"):
+        monkeypatch.setattr(kk.ops.rbf, name, rows)
+
+
 def slopes_of(function):
     def slopes(x, *weights):
         return torch.autograd.grad(function(x, *weights).sin().sum(), x, create_graph=True)[0]
@@ -152,8 +157,7 @@ def test_a_non_finite_input_spoils_its_own_row_only(target, value, in_features):
     ("batch", "outputs", "order"), [(0, 2, 1), (300, 1, 1), (300, 3, 1), (9, 2, 2)]
 )
 def test_read_out_in_chunks(backend, batch, outputs, order, monkeypatch):
-    for name in ("_CPU_VALUES", "_GPU_VALUES", "_LEAST_ROWS"):
-        monkeypatch.setattr(kk.ops.rbf, name, max(batch // 3, 1))
+    shrink_chunks(monkeypatch, max(batch // 3, 1))
     inputs = make_inputs(backend, batch, 3, 11, dtype=torch.float64)
     weight, bias = (
         torch.randn(shape).to(inputs[0]).requires_grad_() for shape in ((outputs, 11), outputs)
@@ -165,8 +169,7 @@ def test_read_out_in_chunks(backend, batch, outputs, order, monkeypatch):
 @both_widths
 @pytest.mark.parametrize("by_x_alone", [False, True])
 def test_second_derivatives_in_chunks(backend, per_input, by_x_alone, monkeypatch):
-    for name in ("_CPU_VALUES", "_GPU_VALUES", "_LEAST_ROWS"):
-        monkeypatch.setattr(kk.ops.rbf, name, 4)
+    shrink_chunks(monkeypatch, 4)
     inputs = make_inputs(backend, 9, 3, 5, per_input, torch.float64)
     check(backend, inputs, 2, slopes_of(rbf) if by_x_alone else rbf)
 
@@ -187,8 +190,7 @@ def test_a_loss_on_the_slopes_is_accurate_in_float32(backend, kernel, offset):
 
 @pytest.mark.parametrize("read_out", [False, True])
 def test_derivatives_taken_under_autocast_stay_in_float32(backend, read_out, monkeypatch):
-    for name in ("_CPU_VALUES", "_GPU_VALUES", "_LEAST_ROWS"):
-        monkeypatch.setattr(kk.ops.rbf, name, 8)
+    shrink_chunks(monkeypatch, 8)
     inputs = make_inputs(backend, 20, 3, 7)
     inputs += [torch.randn(2, 7, device=backend.device, requires_grad=True)] * read_out
     if backend.name == "reference" and read_out:

@@ -67,9 +67,12 @@ def replace_linear(
 
 
 def _selects(where: Any, name: str, linear: nn.Linear) -> bool:
-    if where is None or callable(where):
-        return where is None or bool(where(name, linear))
-    return any(fnmatchcase(name, each) for each in ([where] if isinstance(where, str) else where))
+    if where is None:
+        return True
+    if callable(where):
+        return bool(where(name, linear))
+    patterns = [where] if isinstance(where, str) else where
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _reason_to_keep(linear: nn.Linear, owners: dict[nn.Parameter, list[str]]) -> str | None:

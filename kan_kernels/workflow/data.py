@@ -138,9 +138,12 @@ def check_no_strays(x: Tensor, names: Sequence[str] | None) -> None:
     A grid or a scale that took them in would leave all the other rows at one point.
     """
     tail = len(x) // 20
-    for sign in (-1, 1) if tail else ():
-        outer = (sign * x).topk(tail + 1, 0).values.flip(0)  # from the bulk's end outwards
-        extent = outer[:-1] + (-sign * x).topk(tail + 1, 0).values[-1]
+    if not tail:
+        return
+    # Each runs from the bulk's end outwards.
+    tails = {sign: (sign * x).topk(tail + 1, 0).values.flip(0) for sign in (-1, 1)}
+    for sign, outer in tails.items():
+        extent = outer[:-1] + tails[-sign][0]
         gaps = ((outer.diff(dim=0) > _STRAY_GAP * extent) & (extent > 0)).nonzero()
         if len(gaps):
             place, column = gaps[0].tolist()
