@@ -15,9 +15,9 @@ from kan_kernels.models.discovery import discover
 from kan_kernels.models.fastkan import FastKAN
 from kan_kernels.models.kan import KAN
 from kan_kernels.models.rbf import MRBFN, RBFN
+from kan_kernels.plots import plot_history
+from kan_kernels.symbolic.formulas import ex_round
 from kan_kernels.workflow.data import create_dataset
-from kan_kernels.workflow.plots import plot_history
-from kan_kernels.workflow.symbolic.formulas import ex_round
 
 __version__ = "0.1.0"
 

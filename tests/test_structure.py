@@ -5,7 +5,10 @@ from pathlib import Path
 
 import kan_kernels
 
-LEVELS = ["backends", "ops", "functional", "layers", "workflow", "models"]
+LEVELS = [
+    "bases", "backends", "ops", "functional", "data", "layers", "optim", "workflow", "symbolic",
+    "plots", "models",
+]  # fmt: skip
 
 
 def level(name):

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kan_kernels.backends.options import compute_dtype
+from kan_kernels.data.tables import as_tensor
 from kan_kernels.functional.arguments import check_width
-from kan_kernels.layers.tables import as_tensor
 
 
 def sample_rows(x: Any, in_features: int, weights: Tensor, process_group: Any = None) -> Tensor:

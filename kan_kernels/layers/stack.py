@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from kan_kernels.data.tables import as_tensor
 from kan_kernels.functional.arguments import check_width
 from kan_kernels.layers.block import KANBlock
-from kan_kernels.layers.tables import as_tensor
 
 
 class Sample(NamedTuple):
@@ -130,3 +130,23 @@ class KANStack(nn.Module):
 
 
 Stack = TypeVar("Stack", bound=KANStack)
+
+
+class UndefinedEdge(ValueError):
+    """A symbolic edge's input leaves its function's domain."""
+
+
+@torch.no_grad()
+def check_defined(stack: KANStack, x: Tensor) -> None:
+    values = stack.activations(x)
+    for level, (block, inputs) in enumerate(zip(stack.blocks, values, strict=False)):
+        if values[level + 1].isfinite().all():
+            continue
+        for source, target, function in block.symbolic.edges:
+            column = inputs[:, source]
+            if not block.edge_values(source, column)[:, target].isfinite().all():
+                raise UndefinedEdge(
+                    f"edge ({level}, {source}, {target}) is {function.name}, which is not defined "
+                    f"on all its inputs: they run from {column.min():.4g} to {column.max():.4g}"
+                )
+        raise ValueError(f"layer {level} gives NaN or infinite values on this data")

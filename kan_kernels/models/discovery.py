@@ -11,7 +11,7 @@ from kan_kernels.models.kan import KAN
 from kan_kernels.workflow.data import seed_or_random
 
 if TYPE_CHECKING:
-    from kan_kernels.workflow.search.discovery import Discovery
+    from kan_kernels.symbolic.search.discovery import Discovery
 
 
 def discover(
@@ -35,7 +35,7 @@ def discover(
         var: names or symbols for the columns; by default a data frame's, or `x_1` to `x_n`.
         lib: the functions to use, beside arithmetic and powers; by default the whole library.
     """
-    from kan_kernels.workflow.search import discovery  # loads SymPy
+    from kan_kernels.symbolic.search import discovery  # loads SymPy
 
     seed = seed_or_random(seed)
     make = functools.partial(KAN, seed=seed, device="cpu", dtype=torch.float64)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from kan_kernels.backends.options import compute_dtype
+from kan_kernels.data.tables import as_tensor
 from kan_kernels.functional.arguments import check_width
 from kan_kernels.layers.base import Device, FusedLayer, positive_int
-from kan_kernels.layers.tables import as_tensor
 from kan_kernels.workflow.data import check_no_strays
 from kan_kernels.workflow.descent import fit_module
 from kan_kernels.workflow.loop import History

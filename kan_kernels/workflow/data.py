@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kan_kernels.data.tables import as_tensor, column_label, column_names
 from kan_kernels.layers.base import Device, positive_int
 from kan_kernels.layers.stack import KANStack
-from kan_kernels.layers.tables import as_tensor, column_label, column_names
 
 SAMPLE_ROWS = 2048
 _STRAY_GAP = 50

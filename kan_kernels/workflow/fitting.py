@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kan_kernels.layers.base import positive_int
 from kan_kernels.layers.block import KANBlock
-from kan_kernels.layers.stack import KANStack, Sample
+from kan_kernels.layers.stack import KANStack, Sample, check_defined
 from kan_kernels.workflow.data import Split, bounded_rows, check_no_strays, read_dataset, seeded
 from kan_kernels.workflow.descent import make_plan, optimiser_name, validated_steps
 from kan_kernels.workflow.grids import lay_grids
@@ -20,7 +20,6 @@ from kan_kernels.workflow.marquardt.starts import best_start
 from kan_kernels.workflow.marquardt.thinning import thin
 from kan_kernels.workflow.sparsity import Sparsity, sum_units
 from kan_kernels.workflow.stack_descent import GridUpdates, StackDescent
-from kan_kernels.workflow.symbolic.edges import check_defined
 
 MAX_LM_WEIGHTS = 10_000  # its three matrices then take 2.4 GB
 MAX_LM_OUTPUTS = 100

@@ -11,9 +11,9 @@ import torch
 from scipy.special import j0
 
 import kan_kernels as kk
-from kan_kernels.workflow.search import discovery, pool, stages
-from kan_kernels.workflow.symbolic.algebra import from_sympy
-from kan_kernels.workflow.symbolic.compiling import compile_tree
+from kan_kernels.symbolic.algebra import from_sympy
+from kan_kernels.symbolic.compiling import compile_tree
+from kan_kernels.symbolic.search import discovery, pool, stages
 
 SYMBOLS = sympy.symbols("x_1:5")
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import kan_kernels as kk
 from kan_kernels.layers import library
-from kan_kernels.workflow.symbolic.curves import fit_curves
+from kan_kernels.symbolic.curves import fit_curves
 from tests.workflow.helpers import QUIET, dataset, fitted_exp_sin, model64, same_state, state
 
 ARGUMENTS = {  # a and b that keep x in [-1, 2] inside the domain

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kan_kernels.workflow.symbolic.tree import Array, Tree, constants, evaluate, with_constants
+from kan_kernels.symbolic.tree import Array, Tree, constants, evaluate, with_constants
 
 _DAMPINGS = np.array([1e-3, 3e-2, 1.0, 30.0, 1e3])  # tried together, as multiples of the last best
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kan_kernels.workflow.search.pool import Rules
-from kan_kernels.workflow.symbolic import tree as trees
-from kan_kernels.workflow.symbolic.tree import Array, Tree, call, exact, mul, power, variable
+from kan_kernels.symbolic import tree as trees
+from kan_kernels.symbolic.search.pool import Rules
+from kan_kernels.symbolic.tree import Array, Tree, call, exact, mul, power, variable
 
 Exponents = tuple[tuple[int, float], ...]  # (column, exponent) pairs
 

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from kan_kernels.layers.library import SymbolicFunction
-from kan_kernels.workflow.symbolic import tree as trees
-from kan_kernels.workflow.symbolic.algebra import Rewriter, applied, template
-from kan_kernels.workflow.symbolic.curves import fit_curves
-from kan_kernels.workflow.symbolic.polish import Fit, Target, polish
-from kan_kernels.workflow.symbolic.snapping import snap
-from kan_kernels.workflow.symbolic.tree import Array, Tree
+from kan_kernels.symbolic import tree as trees
+from kan_kernels.symbolic.algebra import Rewriter, applied, template
+from kan_kernels.symbolic.curves import fit_curves
+from kan_kernels.symbolic.polish import Fit, Target, polish
+from kan_kernels.symbolic.snapping import snap
+from kan_kernels.symbolic.tree import Array, Tree
 
 EXACT = 1e-12  # of the labels' spread
 _SIZE_COST = 0.08  # in decades of the error: about what a term that only approximates buys

@@ -14,10 +14,10 @@ from torch import Tensor
 from kan_kernels.layers.base import positive_int
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.stack import KANStack
+from kan_kernels.plots import canvas
+from kan_kernels.plots.sheet import Sheet
 from kan_kernels.workflow.data import bounded_rows, points_for
 from kan_kernels.workflow.importance import importance
-from kan_kernels.workflow.plots import canvas
-from kan_kernels.workflow.plots.sheet import Sheet
 
 _BOX = np.array([0.72, 0.56])
 _PITCH = np.array([1.16, 0.84])

@@ -8,8 +8,8 @@ import torch
 
 from kan_kernels.layers.library import LIBRARY, SymbolicFunction
 from kan_kernels.layers.stack import Stack
-from kan_kernels.workflow.symbolic import tree as trees
-from kan_kernels.workflow.symbolic.tree import Tree, call, mul
+from kan_kernels.symbolic import tree as trees
+from kan_kernels.symbolic.tree import Tree, call, mul
 
 _CALLS = {"Abs": "abs", "sign": "sgn"} | {f"a{f}": f"arc{f}" for f in ("sin", "cos", "tan", "tanh")}
 _POWERS = {1: "x", -1: "1/x", 0.5: "sqrt", -0.5: "1/sqrt(x)", 1.5: "x^1.5"}

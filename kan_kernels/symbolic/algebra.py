@@ -9,8 +9,8 @@ import numpy as np
 import sympy
 
 from kan_kernels.layers.library import BUILT_IN_NAMES, SymbolicFunction
-from kan_kernels.workflow.symbolic import tree as trees
-from kan_kernels.workflow.symbolic.tree import Array, Tree, add, call, exact, free, mul, power
+from kan_kernels.symbolic import tree as trees
+from kan_kernels.symbolic.tree import Array, Tree, add, call, exact, free, mul, power
 
 
 class Unreadable(ValueError):

@@ -3,19 +3,19 @@
 import functools
 from collections.abc import Iterator
 
-from kan_kernels.workflow.search import networks as kans
-from kan_kernels.workflow.search import ratios
-from kan_kernels.workflow.search.curves import (
+from kan_kernels.symbolic.polish import Target
+from kan_kernels.symbolic.search import networks as kans
+from kan_kernels.symbolic.search import ratios
+from kan_kernels.symbolic.search.curves import (
     composed_curves,
     library_curves,
     reread,
     reread_around_sums,
     search_products,
 )
-from kan_kernels.workflow.search.moves import challenge_best, improve
-from kan_kernels.workflow.search.pool import Pool
-from kan_kernels.workflow.search.terms import algebraic_terms, shaped_terms, small_stocks
-from kan_kernels.workflow.symbolic.polish import Target
+from kan_kernels.symbolic.search.moves import challenge_best, improve
+from kan_kernels.symbolic.search.pool import Pool
+from kan_kernels.symbolic.search.terms import algebraic_terms, shaped_terms, small_stocks
 
 # Noisy data may stop at a stage so named. Before the first, a longer look-alike could still win.
 MAY_STOP = "judging"

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from kan_kernels.workflow.search import ratios
-from kan_kernels.workflow.search.moves import improve
-from kan_kernels.workflow.search.pool import EXACT, Entry, Pool, Rules
-from kan_kernels.workflow.search.terms import algebraic_terms, exponent_sets, monomial, shaped_terms
-from kan_kernels.workflow.symbolic import tree as trees
-from kan_kernels.workflow.symbolic.algebra import loosened
-from kan_kernels.workflow.symbolic.polish import Target
-from kan_kernels.workflow.symbolic.tree import Array, Tree, call, mul, power, variable
+from kan_kernels.symbolic import tree as trees
+from kan_kernels.symbolic.algebra import loosened
+from kan_kernels.symbolic.polish import Target
+from kan_kernels.symbolic.search import ratios
+from kan_kernels.symbolic.search.moves import improve
+from kan_kernels.symbolic.search.pool import EXACT, Entry, Pool, Rules
+from kan_kernels.symbolic.search.terms import algebraic_terms, exponent_sets, monomial, shaped_terms
+from kan_kernels.symbolic.tree import Array, Tree, call, mul, power, variable
 
 _POINTS = 128
 

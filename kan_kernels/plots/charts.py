@@ -7,9 +7,9 @@ import numpy as np
 
 from kan_kernels.layers.base import positive_int
 from kan_kernels.layers.stack import KANStack
+from kan_kernels.plots import canvas
 from kan_kernels.workflow.data import points_for
 from kan_kernels.workflow.importance import importance
-from kan_kernels.workflow.plots import canvas
 
 
 def plot_edge(

@@ -10,9 +10,9 @@ from torch import Tensor
 from kan_kernels.layers.base import positive_int
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.library import LIBRARY, FunctionLike, SymbolicFunction, find_function
-from kan_kernels.layers.stack import KANStack
+from kan_kernels.layers.stack import KANStack, UndefinedEdge, check_defined
+from kan_kernels.symbolic.curves import Curve, Range, fit_curves
 from kan_kernels.workflow.data import bounded_rows, points_for
-from kan_kernels.workflow.symbolic.curves import Curve, Range, fit_curves
 
 
 class Suggestion(NamedTuple):
@@ -134,26 +134,6 @@ def edge_points(stack: KANStack, edge: tuple[int, int, int], x: Tensor) -> tuple
     if not outputs.isfinite().all():
         raise UndefinedEdge(f"edge {edge} is NaN or infinite on some of this data")
     return inputs, outputs
-
-
-class UndefinedEdge(ValueError):
-    """A symbolic edge's input leaves its function's domain."""
-
-
-@torch.no_grad()
-def check_defined(stack: KANStack, x: Tensor) -> None:
-    values = stack.activations(x)
-    for level, (block, inputs) in enumerate(zip(stack.blocks, values, strict=False)):
-        if values[level + 1].isfinite().all():
-            continue
-        for source, target, function in block.symbolic.edges:
-            column = inputs[:, source]
-            if not block.edge_values(source, column)[:, target].isfinite().all():
-                raise UndefinedEdge(
-                    f"edge ({level}, {source}, {target}) is {function.name}, which is not defined "
-                    f"on all its inputs: they run from {column.min():.4g} to {column.max():.4g}"
-                )
-        raise ValueError(f"layer {level} gives NaN or infinite values on this data")
 
 
 def _ranked(

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kan_kernels.workflow.search.pool import EXACT, Pool
-from kan_kernels.workflow.symbolic import tree as trees
-from kan_kernels.workflow.symbolic.algebra import Rewriter, loosened
-from kan_kernels.workflow.symbolic.polish import Target, polish
-from kan_kernels.workflow.symbolic.snapping import effective_noise, plainest, significance
-from kan_kernels.workflow.symbolic.tree import Tree
+from kan_kernels.symbolic import tree as trees
+from kan_kernels.symbolic.algebra import Rewriter, loosened
+from kan_kernels.symbolic.polish import Target, polish
+from kan_kernels.symbolic.search.pool import EXACT, Pool
+from kan_kernels.symbolic.snapping import effective_noise, plainest, significance
+from kan_kernels.symbolic.tree import Tree
 
 _NEIGHBOUR_ROWS = 1500
 _FINALISTS = 6

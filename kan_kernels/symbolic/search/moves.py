@@ -9,12 +9,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kan_kernels.workflow.search.pool import Entry, Pool
-from kan_kernels.workflow.search.terms import Terms
-from kan_kernels.workflow.symbolic import tree as trees
-from kan_kernels.workflow.symbolic.algebra import loosened
-from kan_kernels.workflow.symbolic.polish import Linearisation, normalised
-from kan_kernels.workflow.symbolic.tree import Array, Path, Tree, add, call, exact, free, mul, power
+from kan_kernels.symbolic import tree as trees
+from kan_kernels.symbolic.algebra import loosened
+from kan_kernels.symbolic.polish import Linearisation, normalised
+from kan_kernels.symbolic.search.pool import Entry, Pool
+from kan_kernels.symbolic.search.terms import Terms
+from kan_kernels.symbolic.tree import Array, Path, Tree, add, call, exact, free, mul, power
 
 _SKELETON_LIMITS = (4, 7, 10, 14, 6, 9, 17)
 _MOST_CONSTANTS = 9  # a formula that needs more is an approximation

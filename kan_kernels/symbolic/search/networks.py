@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import torch
 
 from kan_kernels.layers.stack import KANStack
+from kan_kernels.symbolic import tree as trees
+from kan_kernels.symbolic.edges import edge_points, spline_edges
+from kan_kernels.symbolic.reading import read_network
+from kan_kernels.symbolic.search.curves import read_curve
+from kan_kernels.symbolic.search.pool import Pool
+from kan_kernels.symbolic.tree import Tree, free, mul, substitute, variable
 from kan_kernels.workflow.data import Split
 from kan_kernels.workflow.fitting import fit, suits_marquardt
 from kan_kernels.workflow.grids import refine
 from kan_kernels.workflow.importance import importance
 from kan_kernels.workflow.marquardt.solver import interruptible
 from kan_kernels.workflow.pruning import prune
-from kan_kernels.workflow.search.curves import read_curve
-from kan_kernels.workflow.search.pool import Pool
-from kan_kernels.workflow.symbolic import tree as trees
-from kan_kernels.workflow.symbolic.edges import edge_points, spline_edges
-from kan_kernels.workflow.symbolic.reading import read_network
-from kan_kernels.workflow.symbolic.tree import Tree, free, mul, substitute, variable
 
 _MOST_EDGES = 14  # to read
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kan_kernels.workflow.search.pool import Pool
-from kan_kernels.workflow.search.terms import Terms, exponent_sets, monomial
-from kan_kernels.workflow.symbolic.tree import (
+from kan_kernels.symbolic.search.pool import Pool
+from kan_kernels.symbolic.search.terms import Terms, exponent_sets, monomial
+from kan_kernels.symbolic.tree import (
     Array,
     Tree,
     add,

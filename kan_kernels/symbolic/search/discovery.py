@@ -13,18 +13,18 @@ from tqdm.auto import tqdm
 
 from kan_kernels.layers.library import FunctionLike
 from kan_kernels.layers.stack import Sample, Stack
+from kan_kernels.symbolic.algebra import to_sympy
+from kan_kernels.symbolic.compiling import compile_tree
+from kan_kernels.symbolic.edges import read_library
+from kan_kernels.symbolic.formulas import make_symbols
+from kan_kernels.symbolic.polish import Target, polish
+from kan_kernels.symbolic.search.curves import reread
+from kan_kernels.symbolic.search.judging import Judge, Verdict
+from kan_kernels.symbolic.search.networks import ADDITIVE, Networks, unit_of
+from kan_kernels.symbolic.search.pool import OutOfTime, Pool, Rules
+from kan_kernels.symbolic.search.stages import MAY_STOP, stages
 from kan_kernels.workflow.data import Split, bounded_rows, read_dataset, seeded
 from kan_kernels.workflow.grids import lay_grids
-from kan_kernels.workflow.search.curves import reread
-from kan_kernels.workflow.search.judging import Judge, Verdict
-from kan_kernels.workflow.search.networks import ADDITIVE, Networks, unit_of
-from kan_kernels.workflow.search.pool import OutOfTime, Pool, Rules
-from kan_kernels.workflow.search.stages import MAY_STOP, stages
-from kan_kernels.workflow.symbolic.algebra import to_sympy
-from kan_kernels.workflow.symbolic.compiling import compile_tree
-from kan_kernels.workflow.symbolic.edges import read_library
-from kan_kernels.workflow.symbolic.formulas import make_symbols
-from kan_kernels.workflow.symbolic.polish import Target, polish
 
 MIN_ROWS = 20
 MAX_COLUMNS = 32

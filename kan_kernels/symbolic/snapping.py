@@ -9,10 +9,10 @@ import numpy as np
 import sympy
 from sympy.simplify.fu import TR8
 
-from kan_kernels.workflow.symbolic import tree as trees
-from kan_kernels.workflow.symbolic.algebra import Rewriter
-from kan_kernels.workflow.symbolic.polish import Fit, Linearisation, Target, normalised, polish
-from kan_kernels.workflow.symbolic.tree import Array, Path, Tree, exact
+from kan_kernels.symbolic import tree as trees
+from kan_kernels.symbolic.algebra import Rewriter
+from kan_kernels.symbolic.polish import Fit, Linearisation, Target, normalised, polish
+from kan_kernels.symbolic.tree import Array, Path, Tree, exact
 
 # From the current mean square error, the largest that one more snap may leave.
 Allowance = Callable[[float], float]

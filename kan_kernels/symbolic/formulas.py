@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from kan_kernels.layers.stack import KANStack
+from kan_kernels.layers.stack import KANStack, check_defined
+from kan_kernels.symbolic import tree as trees
+from kan_kernels.symbolic.edges import spline_edges
+from kan_kernels.symbolic.polish import Target
 from kan_kernels.workflow.data import bounded_rows, points_for
 from kan_kernels.workflow.marquardt.problem import working_copy
-from kan_kernels.workflow.symbolic import tree as trees
-from kan_kernels.workflow.symbolic.edges import check_defined, spline_edges
-from kan_kernels.workflow.symbolic.polish import Target
 
 _MAX_TERMS = 20_000
 
@@ -42,7 +42,7 @@ def symbolic_formula(
         output_normalizer: the same for the labels. The reported errors stay in the model's units.
         snap: whether to make constants such as 1/2 and π exact, where the error allows.
     """
-    from kan_kernels.workflow.symbolic import algebra, reading, snapping  # these load SymPy
+    from kan_kernels.symbolic import algebra, reading, snapping  # these load SymPy
 
     _check_readable(stack)
     symbols = make_symbols(var, stack.feature_names, stack.in_features)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from kan_kernels.layers.stack import KANStack
-from kan_kernels.workflow.symbolic.algebra import applied
-from kan_kernels.workflow.symbolic.tree import Tree, add, free, mul, variable
+from kan_kernels.symbolic.algebra import applied
+from kan_kernels.symbolic.tree import Tree, add, free, mul, variable
 
 
 def read_network(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kan_kernels.workflow.plots import canvas
+from kan_kernels.plots import canvas
 
 _FIGURE_HEIGHT = 0.1
 _LETTER_WIDTH = 0.6 / 72  # per point of font size
