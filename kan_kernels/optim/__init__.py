@@ -1,0 +1,1 @@
+"""Least squares, priors and descent. Nothing here knows a layer."""
