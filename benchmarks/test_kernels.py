@@ -5,7 +5,7 @@ import torch
 
 import kan_kernels as kk
 from kan_kernels.backends.choice import choose, kernels
-from kan_kernels.backends.options import GAUSSIAN, LINEAR_SPLINE, EdgeOptions, RbfOptions
+from kan_kernels.bases.options import GAUSSIAN, LINEAR_SPLINE, EdgeOptions, RbfOptions
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from kan_kernels import functional, interop
+from kan_kernels import bases, functional, interop
 from kan_kernels.backends.forcing import use_backend
 from kan_kernels.layers.fastkan import FusedFastKANLayer
 from kan_kernels.layers.group import GroupKANLayer
@@ -31,6 +31,7 @@ __all__ = [
     "FusedRBFLayer",
     "GroupKANLayer",
     "add_symbolic",
+    "bases",
     "create_dataset",
     "discover",
     "ex_round",

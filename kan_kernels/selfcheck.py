@@ -10,7 +10,7 @@ from torch import Tensor
 from kan_kernels.accuracy import derivatives, mismatches
 from kan_kernels.backends.choice import choose, refusal
 from kan_kernels.backends.forcing import use_backend
-from kan_kernels.backends.options import (
+from kan_kernels.bases.options import (
     GAUSSIAN,
     LINEAR_SPLINE,
     TAPERED_SPLINE,

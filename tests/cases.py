@@ -2,7 +2,7 @@
 
 import torch
 
-from kan_kernels.backends.options import compute_dtype
+from kan_kernels.bases.options import compute_dtype
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kan_kernels.accuracy import derivatives, mismatches
-from kan_kernels.backends.options import compute_dtype
+from kan_kernels.bases.options import compute_dtype
 from kan_kernels.functional import gaussian_linear
 from tests.cases import DTYPES
 

@@ -10,7 +10,7 @@ import kan_kernels as kk
 from kan_kernels.accuracy import derivatives, mismatches
 from kan_kernels.backends import choice
 from kan_kernels.backends.forcing import forced_backend
-from kan_kernels.backends.options import RbfOptions
+from kan_kernels.bases.options import RbfOptions
 from kan_kernels.ops.basis import basis
 from kan_kernels.ops.edges import edges
 from kan_kernels.ops.rbf import rbf

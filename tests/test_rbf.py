@@ -10,7 +10,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import kan_kernels as kk
 from kan_kernels.accuracy import derivatives, mismatches
-from kan_kernels.backends.options import RBF_KERNELS
+from kan_kernels.bases.options import RBF_KERNELS
 from kan_kernels.functional import rbf, rbf_linear
 from tests.cases import DTYPES
 

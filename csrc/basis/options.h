@@ -22,7 +22,7 @@
 
 namespace kan {
 
-// The same numbers as in kan_kernels/backends/options.py.
+// The same numbers as in kan_kernels/bases/options.py.
 enum BasisKind : int64_t { kLinearSpline = 0, kTaperedSpline = 1, kGaussian = 2 };
 enum Activation : int64_t { kSilu = 0, kIdentity = 1 };
 constexpr int kMaxDegree = 5;

@@ -5,7 +5,7 @@
 
 namespace kan {
 
-// The order of RBF_KERNELS in kan_kernels/backends/options.py.
+// The order of RBF_KERNELS in kan_kernels/bases/options.py.
 enum Profile : int64_t { kGaussianProfile = 0, kInverseQuadratic = 1, kInverseMultiquadric = 2 };
 
 // Math supplies exp, for arguments <= 0, and sqrt.

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kan_kernels.backends.options import IDENTITY, SILU
+from kan_kernels.bases.options import IDENTITY, SILU
 
 Activation = str | Callable[[Tensor], Tensor] | None
 

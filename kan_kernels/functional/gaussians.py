@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kan_kernels.backends.options import GAUSSIAN
+from kan_kernels.bases.options import GAUSSIAN
 from kan_kernels.functional.activations import Activation
 from kan_kernels.functional.arguments import check_device, check_float, check_like, run_layer
 from kan_kernels.functional.splines import edge_rows

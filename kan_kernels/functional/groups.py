@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from kan_kernels.backends.options import EdgeOptions, compute_dtype
+from kan_kernels.bases.bspline import basis_kind
+from kan_kernels.bases.options import EdgeOptions, compute_dtype
 from kan_kernels.functional.activations import Activation, activate
 from kan_kernels.functional.arguments import check_float, check_like, run_layer
-from kan_kernels.functional.splines import basis_kind, basis_rows, check_spline_weights, edge_rows
+from kan_kernels.functional.splines import basis_rows, check_spline_weights, edge_rows
 
 _MOST_DENSE_VALUES = 1 << 18  # up to which one dense basis is quicker than a call per group
 

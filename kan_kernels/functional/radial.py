@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kan_kernels.backends.choice import choose
-from kan_kernels.backends.options import RBF_KERNELS, RbfOptions
+from kan_kernels.bases.options import RBF_KERNELS, RbfOptions
 from kan_kernels.functional.arguments import check_float, check_like, run_layer
 from kan_kernels.ops.rbf import chunk_rows
 from kan_kernels.ops.rbf import rbf as rbf_op

@@ -3,11 +3,10 @@
 from torch import Tensor
 
 from kan_kernels.backends.choice import choose
-from kan_kernels.backends.options import (
-    LINEAR_SPLINE,
+from kan_kernels.bases.bspline import basis_kind, check_spline_order
+from kan_kernels.bases.options import (
     MAX_DEGREE,
     SILU,
-    TAPERED_SPLINE,
     EdgeOptions,
     compute_dtype,
 )
@@ -24,7 +23,6 @@ from kan_kernels.functional.layouts import layout_of, remember
 from kan_kernels.ops.basis import basis
 from kan_kernels.ops.edges import edges
 
-_OUTSIDE = {"linear": LINEAR_SPLINE, "taper": TAPERED_SPLINE}
 _DEGREES: dict[bytes, int] = {}  # by the layout of each call on rows that has passed its checks
 
 
@@ -104,20 +102,6 @@ def edge_rows(
     if base_weight is None:
         return y
     return y.addmm(activate(activation, x).to(y.dtype), base_weight)
-
-
-def basis_kind(outside: str) -> int:
-    if not isinstance(outside, str) or outside not in _OUTSIDE:
-        raise ValueError(f'outside must be "linear" or "taper", got {outside!r}')
-    return _OUTSIDE[outside]
-
-
-def check_spline_order(spline_order: int) -> int:
-    if isinstance(spline_order, bool | float) or spline_order not in range(1, MAX_DEGREE + 1):
-        raise ValueError(
-            f"spline_order must be an integer from 1 to {MAX_DEGREE}, got {spline_order!r}"
-        )
-    return int(spline_order)
 
 
 def check_knots_shape(knots: Tensor, degree: int) -> None:

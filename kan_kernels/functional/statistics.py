@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from kan_kernels.backends.choice import choose
-from kan_kernels.backends.options import SILU, EdgeOptions, compute_dtype
 from kan_kernels.backends.reference import edge_sums as reference_sums
 from kan_kernels.backends.tracing import without_autocast
+from kan_kernels.bases.bspline import basis_kind
+from kan_kernels.bases.options import SILU, EdgeOptions, compute_dtype
 from kan_kernels.functional.activations import Activation, activate, fused_activation
 from kan_kernels.functional.arguments import check_input
-from kan_kernels.functional.splines import basis_kind, check_spline_weights
+from kan_kernels.functional.splines import check_spline_weights
 from kan_kernels.ops.edge_sums import edge_sums
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kan_kernels.backends.options import compute_dtype
+from kan_kernels.bases.options import compute_dtype
 from kan_kernels.functional.activations import Activation, activate, check_activation
 from kan_kernels.functional.arguments import check_input, map_rows
 from kan_kernels.functional.gaussians import gaussian_linear

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kan_kernels.backends.options import compute_dtype
+from kan_kernels.bases.options import compute_dtype
 from kan_kernels.data.tables import as_tensor
 from kan_kernels.functional.arguments import check_width
 

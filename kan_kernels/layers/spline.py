@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from kan_kernels.backends.options import compute_dtype
+from kan_kernels.bases.bspline import basis_kind, check_spline_order
+from kan_kernels.bases.options import compute_dtype
 from kan_kernels.functional.activations import Activation, check_activation
-from kan_kernels.functional.splines import basis_kind, check_spline_order
 from kan_kernels.layers.base import Device, FusedLayer, empty_parameter, finite_range, positive_int
 from kan_kernels.layers.knots import check_knots, even_knots
 

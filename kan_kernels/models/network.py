@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kan_kernels.backends.options import compute_dtype
+from kan_kernels.bases.options import compute_dtype
 from kan_kernels.data.tables import as_tensor
 from kan_kernels.functional.arguments import check_width
 from kan_kernels.layers.base import Device, FusedLayer, positive_int

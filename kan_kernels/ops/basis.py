@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kan_kernels.backends.options import EdgeOptions
 from kan_kernels.backends.reference import basis as reference_basis
+from kan_kernels.bases.options import EdgeOptions
 from kan_kernels.ops.call import Call, Needs, Tensors
 from kan_kernels.ops.fused_op import FusedOp
 

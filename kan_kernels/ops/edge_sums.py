@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kan_kernels.backends.options import EdgeOptions
 from kan_kernels.backends.reference import edge_sums as reference_sums
+from kan_kernels.bases.options import EdgeOptions
 from kan_kernels.ops.call import Call
 from kan_kernels.ops.fused_op import FusedOp
 from kan_kernels.ops.pull_back import pull_back

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kan_kernels.backends.options import EdgeOptions
 from kan_kernels.backends.reference import edges as reference_edges
+from kan_kernels.bases.options import EdgeOptions
 from kan_kernels.ops.call import Call, Needs, Tensors, add
 from kan_kernels.ops.fused_op import FusedOp
 

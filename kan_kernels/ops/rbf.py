@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kan_kernels.backends.options import RbfOptions, compute_dtype
 from kan_kernels.backends.reference import rbf as reference_rbf
+from kan_kernels.bases.options import RbfOptions, compute_dtype
 from kan_kernels.ops.call import Call, Needs, Tensors, add
 from kan_kernels.ops.fused_op import FusedOp
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kan_kernels.backends.options import RbfOptions
 from kan_kernels.backends.reference import rbf as reference_rbf
+from kan_kernels.bases.options import RbfOptions
 from kan_kernels.ops.call import Call, Needs, Tensors, add
 from kan_kernels.ops.fused_op import FusedOp
 from kan_kernels.ops.rbf import chunk_rows, like_inputs, widened

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kan_kernels.backends.options import compute_dtype
+from kan_kernels.bases.options import compute_dtype
 from kan_kernels.workflow.data import Dataset, Split
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]

@@ -14,7 +14,7 @@ from kan_kernels import selfcheck
 from kan_kernels.accuracy import derivatives, mismatches
 from kan_kernels.backends import cuda
 from kan_kernels.backends.cuda import native
-from kan_kernels.backends.options import (
+from kan_kernels.bases.options import (
     GAUSSIAN,
     LINEAR_SPLINE,
     TAPERED_SPLINE,

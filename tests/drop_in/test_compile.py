@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import kan_kernels as kk
-from kan_kernels.backends.options import GAUSSIAN, LINEAR_SPLINE, EdgeOptions
+from kan_kernels.bases.options import GAUSSIAN, LINEAR_SPLINE, EdgeOptions
 from tests.cases import make_inputs
 from tests.drop_in.layers import LAYERS, gradients, lively
 from tests.targets import kernels_used

@@ -16,9 +16,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from kan_kernels.backends.choice import kernels
-from kan_kernels.backends.options import EdgeOptions, RbfOptions, compute_dtype
 from kan_kernels.backends.triton import tiles
 from kan_kernels.backends.triton.device import Card
+from kan_kernels.bases.options import EdgeOptions, RbfOptions, compute_dtype
 
 MULTIPROCESSORS = 132
 

@@ -8,7 +8,7 @@ import torch
 
 from kan_kernels.backends import triton as backend
 from kan_kernels.backends.choice import kernels
-from kan_kernels.backends.options import GAUSSIAN, EdgeOptions, RbfOptions
+from kan_kernels.bases.options import GAUSSIAN, EdgeOptions, RbfOptions
 from tests.cases import make_inputs
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")

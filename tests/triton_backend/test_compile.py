@@ -12,14 +12,14 @@ import torch
 
 pytest.importorskip("triton")
 
-from kan_kernels.backends.options import (  # noqa: E402
+from kan_kernels.backends.triton import tiles  # noqa: E402
+from kan_kernels.bases.options import (  # noqa: E402
     GAUSSIAN,
     LINEAR_SPLINE,
     TAPERED_SPLINE,
     EdgeOptions,
     RbfOptions,
 )
-from kan_kernels.backends.triton import tiles  # noqa: E402
 from tests.triton_backend.offline import MULTIPROCESSORS, Call, compile_call  # noqa: E402
 
 # sm_86, sm_89 and sm_120 get the tiles of sm_80, so it is held to their limit and not its own 163.

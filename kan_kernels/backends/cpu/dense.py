@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kan_kernels.backends.cpu import basis, native
-from kan_kernels.backends.options import GAUSSIAN, LINEAR_SPLINE, SILU, EdgeOptions
+from kan_kernels.bases.options import GAUSSIAN, LINEAR_SPLINE, SILU, EdgeOptions
 
 _VALUES_AT_ONCE = 1 << 22
 _LEAST_ROWS, _LEAST_OUTPUTS = 64, 256

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kan_kernels.backends.cpu import native
 from kan_kernels.backends.cpu.layer import launch, launch_backward
-from kan_kernels.backends.options import EdgeOptions
+from kan_kernels.bases.options import EdgeOptions
 
 
 def forward(options: EdgeOptions, x: Tensor, *rest: Any) -> Tensor:

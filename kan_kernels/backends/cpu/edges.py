@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kan_kernels.backends.cpu import dense, native
 from kan_kernels.backends.cpu.layer import launch, launch_backward
-from kan_kernels.backends.options import EdgeOptions
+from kan_kernels.bases.options import EdgeOptions
 
 
 def forward(options: EdgeOptions, *inputs: Any) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kan_kernels.backends.cpu import native
-from kan_kernels.backends.options import EdgeOptions
+from kan_kernels.bases.options import EdgeOptions
 
 _STORAGE = {torch.bfloat16: 1, torch.float16: 2}
 _LEAST_STORED_OUTPUTS = 16  # shorter rows of half-precision values are quicker to convert first

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kan_kernels.backends.cpu import native
-from kan_kernels.backends.options import RbfOptions, compute_dtype
+from kan_kernels.bases.options import RbfOptions, compute_dtype
 
 
 def forward(options: RbfOptions, x: Tensor, centres: Tensor, log_sigmas: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kan_kernels.backends.cuda import native
 from kan_kernels.backends.cuda.native import dense
-from kan_kernels.backends.options import EdgeOptions
+from kan_kernels.bases.options import EdgeOptions
 
 
 def forward(options: EdgeOptions, *inputs: Any) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kan_kernels.backends.cuda import ABSENCE
-from kan_kernels.backends.options import EdgeOptions
+from kan_kernels.bases.options import EdgeOptions
 
 # The same numbers as in csrc/cuda/arrays.h.
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}

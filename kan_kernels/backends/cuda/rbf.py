@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kan_kernels.backends.cuda import native
 from kan_kernels.backends.cuda.native import dense
-from kan_kernels.backends.options import RbfOptions, compute_dtype
+from kan_kernels.bases.options import RbfOptions, compute_dtype
 
 _TILE_ROWS = 32
 _TILE_CENTRES = 256

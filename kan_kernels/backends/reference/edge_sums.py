@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from kan_kernels.backends.options import SILU, EdgeOptions
 from kan_kernels.backends.reference import basis
 from kan_kernels.backends.tracing import is_transformed
+from kan_kernels.bases.options import SILU, EdgeOptions
 
 _VALUES_AT_ONCE = 1 << 22
 

@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from kan_kernels.backends.options import SILU, EdgeOptions
 from kan_kernels.backends.reference import basis
+from kan_kernels.bases.options import SILU, EdgeOptions
 
 
 def forward(

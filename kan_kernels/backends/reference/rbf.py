@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kan_kernels.backends.options import RbfOptions, compute_dtype
+from kan_kernels.bases.options import RbfOptions, compute_dtype
 
 
 def forward(

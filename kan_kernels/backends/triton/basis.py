@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kan_kernels.backends.options import EdgeOptions
 from kan_kernels.backends.triton.blocks import indices
 from kan_kernels.backends.triton.columns import CHUNK, basis_columns, knots_of, stack
 from kan_kernels.backends.triton.device import contiguous, launch
 from kan_kernels.backends.triton.form import plain_form
 from kan_kernels.backends.triton.tiles import count_tiles
+from kan_kernels.bases.options import EdgeOptions
 
 ROWS = tl.constexpr(128)
 INPUTS = tl.constexpr(4)

@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kan_kernels.backends.options import EdgeOptions
 from kan_kernels.backends.triton.blocks import indices, load_tile, store_tile
 from kan_kernels.backends.triton.columns import CHUNK, activation, basis_columns, side_by_side
 from kan_kernels.backends.triton.device import contiguous, fresh_copy, launch
 from kan_kernels.backends.triton.form import dot_precision, plain_form
 from kan_kernels.backends.triton.tiles import EDGE_SUM_TILES, count_tiles, split_batch
+from kan_kernels.bases.options import EdgeOptions
 
 LINES = tl.constexpr(2 * CHUNK.value)
 

@@ -6,7 +6,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from kan_kernels.backends.options import EdgeOptions
 from kan_kernels.backends.triton import packing, products
 from kan_kernels.backends.triton.device import contiguous, launch
 from kan_kernels.backends.triton.form import CHUNK, Form, dot_precision, plain_form, slope_form
@@ -18,6 +17,7 @@ from kan_kernels.backends.triton.tiles import (
     padded,
     split_batch,
 )
+from kan_kernels.bases.options import EdgeOptions
 
 _TRITON_DTYPES = {
     torch.float16: tl.float16,

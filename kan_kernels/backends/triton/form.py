@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kan_kernels.backends.options import GAUSSIAN, LINEAR_SPLINE, SILU, EdgeOptions
+from kan_kernels.bases.options import GAUSSIAN, LINEAR_SPLINE, SILU, EdgeOptions
 
 CHUNK = 8  # basis functions evaluated together
 

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kan_kernels.backends.options import RbfOptions, compute_dtype
 from kan_kernels.backends.triton import radial
 from kan_kernels.backends.triton.device import contiguous, fresh_copy, launch
 from kan_kernels.backends.triton.tiles import (
@@ -15,6 +14,7 @@ from kan_kernels.backends.triton.tiles import (
     rbf_tiles,
     split_batch,
 )
+from kan_kernels.bases.options import RbfOptions, compute_dtype
 
 
 class _Layer:

@@ -1,0 +1,7 @@
+"""The functions that a layer's edges are sums of: their definitions, derivatives and support."""
+
+from kan_kernels.bases.base import Basis, FusedBasis
+from kan_kernels.bases.bspline import BSpline
+from kan_kernels.bases.gaussian import Gaussian
+
+__all__ = ["BSpline", "Basis", "FusedBasis", "Gaussian"]

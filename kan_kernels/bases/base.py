@@ -1,0 +1,82 @@
+"""What a basis is, and what one with fused kernels adds to that."""
+
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from kan_kernels.bases.options import EdgeOptions, compute_dtype
+
+
+class Basis(nn.Module):
+    """A family of functions of one variable. Every edge of a layer is a weighted sum of them.
+
+    A subclass sets `size`, the number of functions, and defines `forward` in plain torch, from
+    `(...)` to `(..., size)`. It must treat each value by itself. It may have parameters, which
+    train with the layer, and autograd provides every derivative.
+
+    Example:
+        >>> class Powers(kk.bases.Basis):
+        ...     size = 3
+        ...
+        ...     def forward(self, x):
+        ...         return torch.stack([x, x**2, x**3], -1)
+        >>> kk.BasisKANLayer(4, 2, basis=Powers())(torch.randn(5, 4)).shape
+        torch.Size([5, 2])
+    """
+
+    size: int
+
+    def forward(self, x: Tensor) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} must define forward(x)")
+
+    def initial_scales(self) -> Tensor:
+        """How large each function's coefficients start, relative to an `nn.Linear`'s weights."""
+        return torch.full((self.size,), 0.5 * self.size**-0.5, device="cpu")
+
+
+class Support(NamedTuple):
+    """The consecutive functions of a basis that are not zero at each of `(batch, in)` points."""
+
+    first: Tensor | None  # (batch, in) indices of the first one, or None if it is all of them
+    values: Tensor  # (batch, in, window)
+
+
+class FusedBasis(Basis):
+    """A basis that the kernels know by number.
+
+    The kernels see no instance, only `options` and one row of knots for each input. So the
+    mathematics is in static methods, which take `(batch, in)` points and `(in, knots)` knots of the
+    same dtype.
+    """
+
+    numbers: ClassVar[tuple[int, ...]]  # the values of `options.basis` that mean this class
+    degrees: ClassVar[range]  # the values of `options.degree` that its kernels take
+    options: EdgeOptions
+
+    def knots(self, dtype: torch.dtype) -> Tensor:
+        """One input's knots, on the CPU. A basis that needs none has one, which it never reads."""
+        return torch.zeros(1, dtype=dtype, device="cpu")
+
+    def forward(self, x: Tensor) -> Tensor:
+        knots = self.knots(compute_dtype(x.dtype)).to(x.device)
+        values = self.evaluate(self.options, x.reshape(-1, 1).to(knots.dtype), knots.unsqueeze(0))
+        return values.view(*x.shape, self.size).to(x.dtype)
+
+    @staticmethod
+    def least_knots(degree: int) -> int:
+        """The fewest knots that an input may have."""
+        return 0
+
+    @staticmethod
+    def evaluate(options: EdgeOptions, x: Tensor, knots: Tensor) -> Tensor:
+        """The definition, as `(batch, in, size)`. Autograd differentiates it."""
+        raise NotImplementedError
+
+    @staticmethod
+    def support(options: EdgeOptions, x: Tensor, knots: Tensor) -> Support:
+        """The non-zero functions, differentiated `options.derivative` times without autograd.
+
+        The values are NaN where x is not finite.
+        """
+        raise NotImplementedError
