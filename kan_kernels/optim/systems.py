@@ -7,6 +7,7 @@ from torch import Tensor
 from kan_kernels.optim.least_squares import Array, Numbers, Prior
 
 _JITTER = 1e-14  # a share of the diagonal, which covers the rounding error of JᵀJ in float64
+_PANEL = 96  # rows of JᵀJ in one product: few enough to skip most of the upper half
 
 
 class SmallSystem:
@@ -81,6 +82,13 @@ class NormalEquations:
         self.matrix.diagonal().copy_(self._diagonal * (1 + _JITTER) + damping * self.metric)
         factor, failed = torch.linalg.cholesky_ex(self.matrix)
         return None if failed else factor
+
+
+def add_gram(matrix: Tensor, vectors: Tensor) -> None:
+    """Add `vectors @ vectors.T` to the matrix's lower half, which torch has no routine for."""
+    for start in range(0, len(matrix), _PANEL):
+        end = start + _PANEL
+        matrix[start:end, :end].addmm_(vectors[start:end], vectors[:end].T)
 
 
 def cholesky_solve(factor: Tensor, vector: Tensor) -> Tensor:

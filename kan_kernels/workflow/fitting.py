@@ -1,23 +1,19 @@
 """`fit`: checks the data, chooses an optimiser, and keeps the grids on the data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from kan_kernels.layers.base import positive_int
-from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.stack import KANStack, Sample, check_defined
 from kan_kernels.workflow.data import Split, bounded_rows, check_no_strays, read_dataset, seeded
 from kan_kernels.workflow.descent import make_plan, optimiser_name, validated_steps
 from kan_kernels.workflow.grids import lay_grids
 from kan_kernels.workflow.loop import History, Metric, Step, run_steps
 from kan_kernels.workflow.losses import Loss, LossFunction
-from kan_kernels.workflow.marquardt.problem import Problem, weight_count, working_copy
-from kan_kernels.workflow.marquardt.solver import Marquardt
-from kan_kernels.workflow.marquardt.starts import best_start
-from kan_kernels.workflow.marquardt.thinning import thin
+from kan_kernels.workflow.marquardt.problem import Problem, weight_count
+from kan_kernels.workflow.marquardt.steps import marquardt_steps
 from kan_kernels.workflow.sparsity import Sparsity, sum_units
 from kan_kernels.workflow.stack_descent import GridUpdates, StackDescent
 
@@ -49,6 +45,7 @@ def fit(
     stop_grid_update_step: int | None = None,
     restarts: int | None = None,
     smooth: bool | None = None,
+    callback: Callable[[], None] | None = None,
     progress: bool = True,
     log: int = 1,
     display_metrics: Sequence[str] | None = None,
@@ -66,6 +63,7 @@ def fit(
         update_grid: whether grids, and an untrained model's scales, follow the data.
         restarts: how many random starts "LM" tries on an untrained model.
         smooth: whether "LM" smooths the curves as the noise calls for; by default `update_grid`.
+        callback: runs before every step of "LM", those of its random starts too; it may raise.
 
     Returns:
         "train_loss", "reg", "test_loss" if there is test data, and each metric, step by step.
@@ -108,8 +106,10 @@ def fit(
             sparsity,
             update_grid,
             update_grid if smooth is None else smooth,
+            callback=callback,
         )
-        yield from _marquardt_steps(stack, problem, restarts if is_new else 0, generator)
+        penalties = marquardt_steps(stack.blocks, problem, restarts if is_new else 0, generator)
+        yield from map(Step, penalties)
 
     log = positive_int("log", log)
     untrained = stack.is_untrained
@@ -169,32 +169,3 @@ def _meet_data(stack: KANStack, loss: Loss, kept: Split) -> None:
     if loss.kind == "custom" and not loss(stack(kept.x), kept.y) < before:
         last.offset.copy_(plain[0])
         last.gain.copy_(plain[1])
-
-
-def _marquardt_steps(
-    stack: KANStack, problem: Problem, restarts: int | None, generator: torch.Generator
-) -> Iterator[Step]:
-    blocks = stack.blocks
-    if restarts == 0 or not any(block.mask.any() for block in blocks):
-        solver = Marquardt(working_copy(blocks), problem)
-    else:
-        solver = best_start(blocks, problem, restarts, generator)
-    for latest in _improvements(solver, generator):
-        for own, trained in zip(blocks, latest.blocks, strict=True):
-            for target, source in zip(_state(own), _state(trained), strict=True):
-                target.copy_(source)
-        yield Step(latest.penalty)
-
-
-def _improvements(solver: Marquardt, generator: torch.Generator) -> Iterator[Marquardt]:
-    while True:
-        solver.step()
-        yield solver
-        if solver.converged:
-            break
-    if solver.problem.sparsity.lamb and not solver.problem.classes:
-        yield from thin(solver, generator)
-
-
-def _state(block: KANBlock) -> tuple[Tensor, ...]:
-    return (*block.parameters(), *block.buffers())

@@ -17,7 +17,6 @@ from kan_kernels.workflow.data import Split
 from kan_kernels.workflow.fitting import fit, suits_marquardt
 from kan_kernels.workflow.grids import refine
 from kan_kernels.workflow.importance import importance
-from kan_kernels.workflow.marquardt.solver import interruptible
 from kan_kernels.workflow.pruning import prune
 
 _MOST_EDGES = 14  # to read
@@ -93,8 +92,7 @@ class Networks:
                 return self.best
 
     def _fit(self, model: KANStack, tick: Callable[[], None], **options: Any) -> Trained:
-        with interruptible(tick):
-            fit(model, *self.train, progress=False, **options)
+        fit(model, *self.train, callback=tick, progress=False, **options)
         misses = model.activations(self.held_out.x)[-1] - self.held_out.y
         trained = Trained(model, math.sqrt(misses.square().mean()) / self.spread)
         if self.best is None or trained.error < self.best.error:

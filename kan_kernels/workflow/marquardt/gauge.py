@@ -10,13 +10,15 @@ from torch import Tensor
 
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.workflow.grids import HIDDEN_MARGIN, grid_suits
-from kan_kernels.workflow.marquardt.jacobian import Pass, SplineWeights
+from kan_kernels.workflow.marquardt.jacobian import ForwardPass, SplineWeights
 from kan_kernels.workflow.sparsity import sum_units
 
-_STIFFNESS = 10.0
+_STIFFNESS = 10.0  # of the springs, against a data term near 1
 
 
 class Gauge:
+    """Fixes the mean and the size of each hidden sum whose grid can follow it."""
+
     def __init__(self, blocks: list[KANBlock], output_scale: Tensor, grids_follow: bool) -> None:
         self.blocks = blocks
         self.units = [torch.ones_like(block.gain) for block in blocks]
@@ -51,7 +53,7 @@ class Gauge:
                 tensor /= node_sizes
             x = block.nodes(sums / sizes)
 
-    def has_drifted(self, run: Pass) -> bool:
+    def has_drifted(self, run: ForwardPass) -> bool:
         pairs = zip(self.blocks[1:], run.inputs[1:], strict=True)
         return not all(grid_suits(block, x, HIDDEN_MARGIN) for block, x in pairs)
 
@@ -60,14 +62,14 @@ class Gauge:
         factors = (group.block.gain / self.units[group.level])[group.targets]
         return factors.square() / group.count
 
-    def score_factors(self, group: SplineWeights, run: Pass) -> Tensor:
+    def score_factors(self, group: SplineWeights, run: ForwardPass) -> Tensor:
         """For each edge, what turns its spline's spread into its score."""
         block, level = group.block, group.level
         sizes = _centred(block, run.sums[level].detach()).square().mean(0).sqrt()
         units = sizes.where(self.held[level] & (sizes > 1e-6), self.units[level])
         return (block.gain / units)[group.targets]
 
-    def hold(self, group: SplineWeights, run: Pass, matrix: Tensor) -> None:
+    def add_springs(self, group: SplineWeights, run: ForwardPass, matrix: Tensor) -> None:
         """Add a stiff spring on each held sum's mean and size to the group's part of `JᵀJ`."""
         held, block = self.held[group.level], group.block
         if not held.any():

@@ -6,7 +6,7 @@ that reaches that sum. One backward pass per output gives them all.
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,13 +14,13 @@ from torch import Tensor
 from kan_kernels.functional.activations import activate
 from kan_kernels.functional.splines import bspline_basis
 from kan_kernels.layers.block import KANBlock
+from kan_kernels.optim.systems import add_gram
 from kan_kernels.workflow.grids import has_base
 
-_ENTRIES_AT_ONCE = 1 << 21
-_PANEL = 96
+_ENTRIES_AT_ONCE = 1 << 21  # of the Jacobian: 16 MB, which a last-level cache holds
 
 
-class Pass(NamedTuple):
+class ForwardPass(NamedTuple):
     """A forward pass, with its graph."""
 
     inputs: list[Tensor]  # of each block
@@ -28,14 +28,14 @@ class Pass(NamedTuple):
     output: Tensor
 
 
-def forward_pass(blocks: list[KANBlock], x: Tensor) -> Pass:
+def forward_pass(blocks: list[KANBlock], x: Tensor) -> ForwardPass:
     inputs, sums = [], []
     with torch.enable_grad():
         for block in blocks:
             inputs.append(x.detach() if x.requires_grad else x)
             sums.append(block.sums(x).requires_grad_())
             x = block.nodes(sums[-1])
-    return Pass(inputs, sums, x)
+    return ForwardPass(inputs, sums, x)
 
 
 class SplineWeights:
@@ -70,11 +70,11 @@ class SplineWeights:
 
     def feature_means(self, x: Tensor, factors: Tensor | None) -> Tensor:
         """`(in, features, n)`: the means of products with `(rows, n)` factors, or with itself."""
-        total: Any = 0
+        total = x.new_zeros((), dtype=torch.float64)
         for rows in row_chunks(len(x), x.shape[1] * self.shape[1]):
             features = self.features(x, rows)
             total = total + features @ (features.mT if factors is None else factors[rows])
-        return torch.div(total, len(x))
+        return total / len(x)
 
     def _features(self, x: Tensor) -> Tensor:
         splines, x = self.block.splines, self.block.normalise(x)
@@ -115,7 +115,7 @@ class SymbolicWeights:
             slope = c * torch.autograd.grad(values.sum(), arguments)[0].nan_to_num(0, 0, 0)
         return torch.stack([slope * x, slope, values, torch.ones_like(x)]).permute(2, 0, 1)
 
-    def sizes(self, run: Pass) -> Tensor:
+    def sizes(self, run: ForwardPass) -> Tensor:
         """`(edges, 4)`: the squared relative move of the argument or sum for a unit change."""
         x = run.inputs[self.level][:, self.edges.sources]
         arguments = self.affine[:, 0] * x + self.affine[:, 1]
@@ -146,7 +146,7 @@ class Unknowns:
             group.set(vector[span].view(group.shape))
 
     def normal_equations(
-        self, run: Pass, cotangents: Tensor, residuals: Tensor
+        self, run: ForwardPass, cotangents: Tensor, residuals: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`JᵀJ` and `Jᵀr`, where row (o, n) of J is the gradient of `cotangents[o, n] · output[n]`.
 
@@ -169,17 +169,10 @@ class Unknowns:
                 )
             columns = columns.flatten(1)
             vector.addmv_(columns, part.flatten())
-            for start in range(0, self.size, _PANEL):  # only the lower half
-                end = start + _PANEL
-                matrix[start:end, :end].addmm_(columns[start:end], columns[:end].T)
+            add_gram(matrix, columns)
         return matrix, vector
 
 
 def row_chunks(rows: int, entries_per_row: int) -> Iterator[slice]:
     size = max(16, _ENTRIES_AT_ONCE // entries_per_row)
     return (slice(start, start + size) for start in range(0, rows, size))
-
-
-def edge_blocks(matrix: Tensor, span: slice, shape: tuple[int, int]) -> Tensor:
-    """A view of the `(edges, features, features)` blocks on the diagonal."""
-    return matrix[span, span].view(*shape, *shape).diagonal(dim1=0, dim2=2).permute(2, 0, 1)

@@ -2,17 +2,20 @@
 
 import copy
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from kan_kernels.layers.block import KANBlock
-from kan_kernels.workflow.data import Split
+from kan_kernels.workflow.data import Split, bounded_rows
 from kan_kernels.workflow.sparsity import Sparsity
 
 
-class Problem(NamedTuple):
+@dataclass(frozen=True)
+class Problem:
     """What all the attempts of one fit share. `data.x` has only the columns in use."""
 
     data: Split
@@ -21,21 +24,45 @@ class Problem(NamedTuple):
     sparsity: Sparsity
     move_grids: bool
     smooth: bool
+    weights: Tensor | None = None  # of each row; only their ratios matter
+    callback: Callable[[], None] | None = None  # runs before every step, and may raise
+
+    @cached_property
+    def shares(self) -> Tensor:
+        """`(rows,)`: each row's share of the loss."""
+        y = self.data.y
+        weights = y.new_ones(len(y)) if self.weights is None else self.weights.to(y)
+        return weights / weights.sum()
+
+    @cached_property
+    def effective_rows(self) -> float:
+        """Kish's sample size: as many rows of equal weight would tell as much."""
+        return 1 / float(self.shares.square().sum())
+
+    @property
+    def observations(self) -> float:
+        return self.effective_rows * self.data.y.shape[1]
+
+    def subset(self, limit: int) -> "Problem":
+        """The problem on at most `limit` of the rows that count."""
+        rows = self.shares.nonzero()[:, 0]
+        rows = rows[bounded_rows(self.data.x[rows], limit)]
+        return replace(self, data=self.data.rows(rows), weights=self.shares[rows])
 
     def loss(self, output: Tensor) -> float:
         if self.classes:
-            return float(-(self.data.y * output.log_softmax(1)).sum(1).mean())
-        return float(((output - self.data.y) / self.scale).square().mean())
+            return float(-(self.data.y * output.log_softmax(1)).sum(1) @ self.shares)
+        return float(((output - self.data.y) / self.scale).square().mean(1) @ self.shares)
 
     def residuals(self, output: Tensor) -> tuple[Tensor, Tensor]:
         """Cotangents, and residuals whose squares have the loss's slope and curvature."""
         labels, basis = self.data.y, torch.eye(output.shape[1]).to(output)[:, None]
         if self.classes:
-            shares = output.softmax(1).clamp(min=1e-100)
-            root, size = shares.T.sqrt(), (2 * len(labels)) ** 0.5
-            return (basis - shares) * (root / size)[..., None], (shares - labels).T / (root * size)
-        unit = self.scale * labels.numel() ** 0.5
-        return (basis / unit).expand(-1, len(labels), -1), ((output - labels) / unit).T
+            chances = output.softmax(1).clamp(min=1e-100)
+            root, size = chances.T.sqrt(), (self.shares / 2).sqrt()
+            return (basis - chances) * (root * size)[..., None], (chances - labels).T / root * size
+        sizes = (self.shares[:, None] / labels.shape[1]).sqrt() / self.scale
+        return basis * sizes, ((output - labels) * sizes).T
 
 
 def weight_count(blocks: list[KANBlock], largest_grid: float = math.inf) -> int:

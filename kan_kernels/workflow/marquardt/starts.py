@@ -1,4 +1,4 @@
-"""A race of random starts, which finds an untrained model a good basin."""
+"""Random starts, compared by successive halving, which find an untrained model a good basin."""
 
 import itertools
 from dataclasses import replace
@@ -10,15 +10,14 @@ from torch import Tensor
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.kan import FusedKANLayer
 from kan_kernels.layers.knots import subdivided_knots
-from kan_kernels.workflow.data import bounded_rows
 from kan_kernels.workflow.grids import greville_points, lay_grid, standardise_inputs
 from kan_kernels.workflow.marquardt.problem import Problem, free_edges, weight_count, working_copy
-from kan_kernels.workflow.marquardt.solver import Marquardt
+from kan_kernels.workflow.marquardt.trainer import Trainer
 
-_RACE_GRID = 5
-_RACE_ROWS = 400
-_RACE_WORK = 1.5e9  # rows × outputs × weights², summed over the starts
-_CLIMB_STEPS = 15
+_START_GRID = 5  # fine enough to tell a good basin from a bad one
+_START_ROWS = 400  # likewise, unless the weights need more
+_START_WORK = 1.5e9  # rows × outputs × weights², summed over the starts
+_STEPS_PER_GRID = 15  # a refined fit starts close to its minimum
 
 
 class _Style(NamedTuple):
@@ -46,45 +45,50 @@ def best_start(
     count: int | None,
     generator: torch.Generator,
     free: list[Tensor] | None = None,
-) -> Marquardt:
-    """The winner of a race of random starts, carried to the blocks' grids and to all rows."""
+) -> Trainer:
+    """The best of several random starts, carried to the blocks' grids and to all rows."""
     goals = [block.splines.grid_size for block in blocks]
-    return climb(race(blocks, problem, count, generator, free), problem, goals)
+    return refine_gradually(
+        successive_halving(blocks, problem, count, generator, free), problem, goals
+    )
 
 
-def race(
+def successive_halving(
     blocks: list[KANBlock],
     problem: Problem,
     count: int | None,
     generator: torch.Generator,
     free: list[Tensor] | None = None,
-) -> Marquardt:
+) -> Trainer:
     """Train random starts on coarse grids and few rows, and drop the worse half each round."""
-    weights = weight_count(blocks, _RACE_GRID)
-    rows = bounded_rows(problem.data.x, max(_RACE_ROWS, 4 * weights))
-    problem = problem._replace(data=problem.data.rows(rows))
+    weights = weight_count(blocks, _START_GRID)
+    problem = problem.subset(max(_START_ROWS, 4 * weights))
     if count is None:
         # An additive model has one minimum, and a classifier gains nothing from the deepest.
         nesting = 0 if problem.classes else len(blocks) - 1 + bool(blocks[-1].arities)
-        affordable = int(_RACE_WORK / (problem.data.y.numel() * max(weights, 1) ** 2))
+        affordable = int(_START_WORK / (problem.data.y.numel() * max(weights, 1) ** 2))
         count = max(1, min(affordable, 8 * nesting, 16))
     # At full strength, the penalty would favour the starts that give up first.
-    gentle = problem._replace(sparsity=replace(problem.sparsity, lamb=problem.sparsity.lamb * 0.1))
-    sizes = [min(block.splines.grid_size, _RACE_GRID) for block in blocks]
+    gentle = replace(problem, sparsity=replace(problem.sparsity, lamb=problem.sparsity.lamb * 0.1))
+    sizes = [min(block.splines.grid_size, _START_GRID) for block in blocks]
     steps = 4 * max(2, len(blocks))
     styles = itertools.islice(itertools.cycle(_STYLES), count)
-    runners = [random_start(blocks, gentle, style, generator, free).run(steps) for style in styles]
-    runners = [finer(runner, gentle, sizes).run(steps) for runner in _best_of(runners, 0.75)]
-    while len(runners) > 1:
-        runners = _best_of(runners, 0.5)
-        if len(runners) <= 2 and problem.sparsity.lamb and runners[0].problem is gentle:
-            runners = [finer(runner, problem, sizes) for runner in runners]
-        runners = [runner.run(steps) for runner in runners]
-    return runners[0]
+    candidates = [
+        random_start(blocks, gentle, style, generator, free).run(steps) for style in styles
+    ]
+    candidates = [
+        finer(candidate, gentle, sizes).run(steps) for candidate in _best_of(candidates, 0.75)
+    ]
+    while len(candidates) > 1:
+        candidates = _best_of(candidates, 0.5)
+        if len(candidates) <= 2 and problem.sparsity.lamb and candidates[0].problem is gentle:
+            candidates = [finer(candidate, problem, sizes) for candidate in candidates]
+        candidates = [candidate.run(steps) for candidate in candidates]
+    return candidates[0]
 
 
-def _best_of(runners: list[Marquardt], share: float) -> list[Marquardt]:
-    ranked = sorted(runners, key=lambda runner: runner.outlook)
+def _best_of(candidates: list[Trainer], share: float) -> list[Trainer]:
+    ranked = sorted(candidates, key=lambda candidate: candidate.gcv_score)
     return ranked[: max(1, int(share * len(ranked)))]
 
 
@@ -95,7 +99,7 @@ def random_start(
     style: _Style,
     generator: torch.Generator,
     free: list[Tensor] | None,
-) -> Marquardt:
+) -> Trainer:
     """Random lines and parabolas, without the base branch."""
     blocks = working_copy(blocks)
     free = free or free_edges(blocks)
@@ -123,9 +127,9 @@ def random_start(
         x = block(x)
     if style.additive_first and len(blocks) > 1:
         only_first = [free[0], *(torch.zeros_like(edges) for edges in free[1:])]
-        additive = Marquardt(blocks, problem._replace(move_grids=False), 1e-3, only_first)
+        additive = Trainer(blocks, replace(problem, move_grids=False), 1e-3, only_first)
         blocks = additive.run(1).blocks
-    return Marquardt(blocks, problem, style.damping, free)
+    return Trainer(blocks, problem, style.damping, free)
 
 
 def _resize(splines: FusedKANLayer, grid_size: int) -> None:
@@ -138,21 +142,21 @@ def _resize(splines: FusedKANLayer, grid_size: int) -> None:
     splines.grid_size = grid_size
 
 
-def finer(solver: Marquardt, problem: Problem, sizes: list[int]) -> Marquardt:
-    """Go on from `solver`, which is used up, on grids of these sizes."""
-    blocks = solver.blocks
-    for block, size, x in zip(blocks, sizes, solver.pass_.inputs, strict=True):
+def finer(trainer: Trainer, problem: Problem, sizes: list[int]) -> Trainer:
+    """Go on from `trainer`, which is used up, on grids of these sizes."""
+    blocks = trainer.blocks
+    for block, size, x in zip(blocks, sizes, trainer.last_pass.inputs, strict=True):
         if size != block.splines.grid_size:
             block.splines = block.splines.refine(size, block.normalise(x))
-    return Marquardt(blocks, problem, free=solver.free)
+    return Trainer(blocks, problem, free=trainer.free)
 
 
-def climb(solver: Marquardt, problem: Problem, goals: list[int]) -> Marquardt:
+def refine_gradually(trainer: Trainer, problem: Problem, goals: list[int]) -> Trainer:
     """Double the grids up to their goals: a coarse fit tells a fine one what lies between rows."""
     while True:
-        now = [block.splines.grid_size for block in solver.blocks]
+        now = [block.splines.grid_size for block in trainer.blocks]
         sizes = [min(goal, 2 * size) for size, goal in zip(now, goals, strict=True)]
-        solver = finer(solver, problem, sizes)
+        trainer = finer(trainer, problem, sizes)
         if sizes == goals:
-            return solver
-        solver.run(_CLIMB_STEPS)
+            return trainer
+        trainer.run(_STEPS_PER_GRID)

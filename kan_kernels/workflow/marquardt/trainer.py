@@ -1,14 +1,14 @@
 """Levenberg-Marquardt for squared error and cross-entropy, on a float64 copy of the model."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 from kan_kernels.layers.block import KANBlock
+from kan_kernels.optim.least_squares import MAX_DAMPING, least_squares
+from kan_kernels.optim.priors import BlockPrior, EvidencePrior, PriorSum
+from kan_kernels.optim.systems import NormalEquations
 from kan_kernels.workflow.grids import update_grids
 from kan_kernels.workflow.marquardt.gauge import Gauge
 from kan_kernels.workflow.marquardt.jacobian import (
@@ -18,32 +18,19 @@ from kan_kernels.workflow.marquardt.jacobian import (
     forward_pass,
 )
 from kan_kernels.workflow.marquardt.problem import Problem, free_edges
-from kan_kernels.workflow.marquardt.smoothing import Smoothing
-from kan_kernels.workflow.marquardt.system import DampedSystem
+from kan_kernels.workflow.marquardt.smoothing import PARTS, smoothing_prior
 
 _DEAD = 1e-4  # under the sparsity penalty, an edge with a lower score never comes back
-_EVIDENCE_EVERY = 3
-_PATIENCE = 5
-_TOLERANCE = 5e-3
-_MOST_DAMPING = 1e6
+_EVIDENCE_EVERY = 3  # steps; an update inverts the matrix, which costs about as much as a step
+_PATIENCE = 5  # steps over which the objective must be flat
+_TOLERANCE = 5e-3  # the relative change that counts as flat
+_MIN_DAMPING = 1e-18  # far below the matrix's rounding error
+_EXACT = 1e-30  # a mean square error that is float64's rounding
 # A network searches as well as fits, so each weight uses up more than one degree of freedom.
 _CAUTION = 2.0
 
 
-_BEFORE_STEP: ContextVar[Callable[[], None]] = ContextVar("before_step", default=lambda: None)
-
-
-@contextmanager
-def interruptible(check: Callable[[], None]) -> Iterator[None]:
-    """Call `check`, which may raise, before every step, those of the random starts too."""
-    token = _BEFORE_STEP.set(check)
-    try:
-        yield
-    finally:
-        _BEFORE_STEP.reset(token)
-
-
-class Marquardt:
+class Trainer:
     """Each `step` lowers loss + smoothing + sparsity, in place on float64 blocks.
 
     The sparsity penalty enters as a quadratic that touches it at the current weights, so weak
@@ -70,36 +57,36 @@ class Marquardt:
             if splines.coefficients.requires_grad:
                 splines.coefficients.mul_(splines.spline_scale[:, None])
                 splines.spline_scale.fill_(1)
-        self.strengths = [block.gain.new_ones(*block.mask.shape, 3) for block in self.blocks]
+        self.strengths = [b.gain.new_ones(*b.mask.shape, len(PARTS)) for b in self.blocks]
+        self.priors: dict[SplineWeights, EvidencePrior] = {}
         self.values: list[float] = []
-        self.penalty = self.determined = 0.0
+        self.penalty = self.degrees_of_freedom = 0.0
         self.regrid()
         self.damping = damping or max(1e-16, min(self.loss, 1))
         for prior in self.priors.values():
-            prior.start(self.noise, most=max(0.1 * min(self.loss, 1), 1e-3))
+            prior.guess(self.unknowns.get(), self.noise, most=max(0.1 * min(self.loss, 1), 1e-3))
 
     @property
     def noise(self) -> float:
         """The variance of the loss's residuals, over their number."""
-        labels = self.problem.data.y
         if self.problem.classes:
-            return _CAUTION * 0.5 / len(labels)
+            return _CAUTION * 0.5 / self.problem.effective_rows
         # An error above the labels' own spread is a misfit, and no sign of noise.
-        return min(self.loss, 1) / (labels.numel() * self._spare_share)
+        return min(self.loss, 1) / (self.problem.observations * self._spare_share)
 
     @property
     def _spare_share(self) -> float:
-        return max(0.1, 1 - _CAUTION * self.determined / self.problem.data.y.numel())
+        return max(0.1, 1 - _CAUTION * self.degrees_of_freedom / self.problem.observations)
 
     @property
     def value(self) -> float:
         return self.loss + self.problem.sparsity.lamb * self.penalty
 
     @property
-    def outlook(self) -> float:
+    def gcv_score(self) -> float:
         """The value to expect on new rows, by generalised cross-validation."""
-        outlook = self.value + self.loss * (self._spare_share**-2 - 1)
-        return outlook if math.isfinite(outlook) else math.inf
+        score = self.value + self.loss * (self._spare_share**-2 - 1)
+        return score if math.isfinite(score) else math.inf
 
     @property
     def converged(self) -> bool:
@@ -114,9 +101,9 @@ class Marquardt:
             and min(older) < level * min(recent)
             and max(recent) < level * max(older)
         )
-        return stalled or self.damping > _MOST_DAMPING or self.loss < 1e-30
+        return stalled or self.damping > MAX_DAMPING or self.loss < _EXACT
 
-    def run(self, steps: int) -> "Marquardt":
+    def run(self, steps: int) -> "Trainer":
         for _ in range(steps):
             if self.converged:
                 break
@@ -132,54 +119,41 @@ class Marquardt:
                 # The grids now cover the rows. A taper's cliff beyond them would only stall steps.
                 if block.splines.coefficients.requires_grad:
                     block.splines.outside = "linear"
-        self.pass_ = forward_pass(self.blocks, x)
-        self.loss = self.problem.loss(self.pass_.output.detach())
+        self._evaluate()
         self._list_unknowns()
 
     def step(self) -> None:
-        _BEFORE_STEP.get()()
-        if self.problem.move_grids and self.gauge.has_drifted(self.pass_):
+        if self.problem.callback is not None:
+            self.problem.callback()
+        if self.problem.move_grids and self.gauge.has_drifted(self.last_pass):
             self.regrid()
-        pulls = self._sparsity_matrices() if self.problem.sparsity.lamb else {}
+        sparsity_priors = self._sparsity_priors() if self.problem.sparsity.lamb else []
         if not self.unknowns.size:
             self.damping = math.inf
             return
-        residuals = self.problem.residuals(self.pass_.output.detach())
-        system = DampedSystem(self.unknowns, self.pass_, residuals, self.gauge, self.priors, pulls)
-        before, growth = self.loss + system.penalties(system.start), 3.0
-        first_damping = self.damping
-        while self.damping <= _MOST_DAMPING:
-            if (found := system.solve(self.damping)) is not None:
-                weights, expected = found
-                self.unknowns.set(weights)
-                trial = forward_pass(self.blocks, self.problem.data.x)
-                loss = self.problem.loss(trial.output.detach())
-                gained = before - loss - system.penalties(weights)
-                if gained > 0 and expected > 0:  # never true of NaN
-                    self.pass_, self.loss = trial, loss
-                    change = max(0.15, 1 - (2 * min(gained / expected, 1) - 1) ** 3)
-                    self.damping = max(self.damping * change, 1e-18)
-                    break
-            self.damping *= growth
-            growth *= 2
-        else:
-            self.unknowns.set(system.start)
-            self.pass_ = forward_pass(self.blocks, self.problem.data.x)
-        stuck = self.damping > _MOST_DAMPING
+        system, start, first_damping = self._linearise(), self.unknowns.get(), self.damping
+        found = least_squares(
+            self._move_to,
+            lambda _: system,
+            start,
+            prior=PriorSum([*self.priors.values(), *sparsity_priors]),
+            steps=1,
+            damping=self.damping,
+            start_loss=self.loss,
+        )
+        self.damping = max(float(found.damping), _MIN_DAMPING) if found.steps else math.inf
+        if stuck := self.damping > MAX_DAMPING:
+            self._move_to(start)
         if self.priors and (stuck or len(self.values) % _EVIDENCE_EVERY == 0):
-            counts = system.determined(0.01 * self.noise)
-            self.determined = sum(float(count.sum()) for count in counts.values())
-            moved = [
-                self.priors[index].update(count, self.noise) for index, count in counts.items()
-            ]
-            if stuck and any(moved):  # that was the minimum under the old prior only
+            changed = self._update_priors(system)
+            if stuck and changed:  # that was the minimum under the old prior only
                 self.damping = first_damping
         self.values.append(self.value)
 
     def flatten(self, level: int, edges: Tensor) -> None:
         """Replace the splines that `(in, sums)` marks by their means, and stop training them."""
         block = self.blocks[level]
-        means = block.spline_statistics(self.pass_.inputs[level]).mean
+        means = block.spline_statistics(self.last_pass.inputs[level]).mean
         weights = block.splines.coefficients
         weights.copy_(means[:, None].where(edges[:, None], weights))
         if block.splines.base_weight is not None:
@@ -193,42 +167,85 @@ class Marquardt:
             if feeding.any():
                 self.flatten(level - 1, feeding)
 
+    def _move_to(self, weights: Tensor) -> float:
+        """Give the blocks these weights, and return their loss."""
+        self.unknowns.set(weights)
+        return self._evaluate()
+
+    def _evaluate(self) -> float:
+        self.last_pass = forward_pass(self.blocks, self.problem.data.x)
+        self.loss = self.problem.loss(self.last_pass.output.detach())
+        return self.loss
+
+    def _linearise(self) -> NormalEquations:
+        run = self.last_pass
+        residuals = self.problem.residuals(run.output.detach())
+        matrix, gradient = self.unknowns.normal_equations(run, *residuals)
+        # Damping by the diagonal suits symbolic edges. It would let a spline's coefficients
+        # leap where few rows hold them, so those are damped by their effect on the curve.
+        metric = matrix.diagonal() + 1e-30
+        for group, span in zip(self.unknowns.groups, self.unknowns.spans, strict=True):
+            if isinstance(group, SplineWeights):
+                metric[span] = self.gauge.weight_sizes(group).repeat_interleave(group.shape[1])
+                self.gauge.add_springs(group, run, matrix[span, span])
+            else:
+                metric[span] += 0.01 * group.sizes(run).flatten()  # or idle edges would leap
+        return NormalEquations(matrix, gradient, metric)
+
+    def _update_priors(self, system: NormalEquations) -> bool:
+        """Apply the evidence rule, and tell whether any prior changed notably."""
+        ridge = 0.01 * self.noise  # for what neither the data nor the prior fixes
+        factor = system.factor(ridge)
+        factor = system.factor(ridge + 1e-11) if factor is None else factor
+        if factor is None:
+            return False
+        covariance, weights = torch.cholesky_inverse(factor), self.unknowns.get()
+        freedoms = {prior: prior.degrees_of_freedom(covariance) for prior in self.priors.values()}
+        self.degrees_of_freedom = sum(float(freedom.sum()) for freedom in freedoms.values())
+        noise = self.noise
+        changes = [prior.update(weights, freedom, noise) for prior, freedom in freedoms.items()]
+        return any(changes)
+
     def _list_unknowns(self) -> None:
+        """List the free weights afresh; each remaining edge keeps its prior's strengths."""
+        for old, prior in self.priors.items():
+            self.strengths[old.level][old.sources, old.targets] = prior.strengths
         groups: list[SplineWeights | SymbolicWeights] = []
-        self.priors: dict[int, Smoothing] = {}
         for level, block in enumerate(self.blocks):
             if self.free[level].any():
-                weights = SplineWeights(block, level, self.free[level], self.train_base[level])
-                if self.problem.smooth:
-                    self.priors[len(groups)] = Smoothing(weights, self.strengths[level])
-                groups.append(weights)
+                groups.append(SplineWeights(block, level, self.free[level], self.train_base[level]))
             if self.train_symbolic[level]:
                 groups.append(SymbolicWeights(block, level))
         self.unknowns = Unknowns(groups)
+        self.priors = {
+            g: smoothing_prior(g, span, self.strengths[g.level][g.sources, g.targets])
+            for g, span in zip(groups, self.unknowns.spans, strict=True)
+            if self.problem.smooth and isinstance(g, SplineWeights)
+        }
 
-    def _sparsity_matrices(self) -> dict[int, Tensor]:
-        matrices, self.penalty = {}, 0.0
+    def _sparsity_priors(self) -> list[BlockPrior]:
+        priors, self.penalty = [], 0.0
         sparsity, dead = self.problem.sparsity, []
-        for index, group in enumerate(self.unknowns.groups):
+        for group, span in zip(self.unknowns.groups, self.unknowns.spans, strict=True):
             if isinstance(group, SymbolicWeights):
                 continue
-            covariances = _covariances(group, self.pass_.inputs[group.level])[group.sources]
-            covariances *= self.gauge.score_factors(group, self.pass_).square()[:, None, None]
+            covariances = _covariances(group, self.last_pass.inputs[group.level])[group.sources]
+            covariances *= self.gauge.score_factors(group, self.last_pass).square()[:, None, None]
             weights = group.get()
             scores = (weights[:, None] @ covariances @ weights[..., None]).flatten().abs().sqrt()
             self.penalty += float(sparsity.of_scores(scores))
             stiffness = sparsity.slopes(scores) / (2 * scores + 1e-9)
-            matrices[index] = covariances * stiffness[:, None, None]
+            priors.append(BlockPrior(span, covariances * stiffness[:, None, None]))
             if (scores < _DEAD).any():
                 edges = torch.zeros_like(self.free[group.level])
                 edges[group.sources, group.targets] = scores < _DEAD
                 dead.append((group.level, edges))
         if not dead:
-            return matrices
+            return priors
         for level, edges in dead:
             self.flatten(level, edges)
         self.regrid()
-        return self._sparsity_matrices()
+        return self._sparsity_priors()
 
 
 def _covariances(group: SplineWeights, x: Tensor) -> Tensor:
