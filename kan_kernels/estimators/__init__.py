@@ -11,8 +11,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from kan_kernels.models.kan import KAN
+from kan_kernels.optim.loop import History
 from kan_kernels.workflow.fitting import suits_marquardt
-from kan_kernels.workflow.loop import History
 
 __all__ = ["KANClassifier", "KANRegressor"]
 

@@ -1,6 +1,5 @@
 """What every layer needs in order to stand where an `nn.Linear` stood."""
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from kan_kernels.data.checks import positive_int
 from kan_kernels.functional.arguments import FLOAT_DTYPES
 
 Device = torch.device | str | int | None
@@ -97,22 +97,6 @@ def _stop_fast_path(parent: nn.Module, name: str, child: nn.Module | None) -> No
 
 
 nn.modules.module.register_module_module_registration_hook(_stop_fast_path)
-
-
-def positive_int(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
-    return operator.index(value)
-
-
-def finite_range(name: str, value: Any) -> tuple[float, float]:
-    try:
-        low, high = map(float, value)
-    except (TypeError, ValueError):
-        low = high = math.nan
-    if not -math.inf < low < high < math.inf:
-        raise ValueError(f"{name} must be two finite numbers, the lower first, got {value!r}")
-    return low, high
 
 
 def empty_parameter(*shape: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:

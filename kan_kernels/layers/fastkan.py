@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from kan_kernels.bases.options import compute_dtype
+from kan_kernels.data.checks import finite_range, positive_int
 from kan_kernels.functional.activations import Activation, activate, check_activation
 from kan_kernels.functional.arguments import check_input, map_rows
 from kan_kernels.functional.gaussians import gaussian_linear
-from kan_kernels.layers.base import Device, FusedLayer, empty_parameter, finite_range, positive_int
+from kan_kernels.layers.base import Device, FusedLayer, empty_parameter
 from kan_kernels.layers.knots import even_knots
 
 _LEAST_NORMALISED_INPUTS = 4  # LayerNorm takes away two degrees of freedom

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from kan_kernels.data.checks import positive_int
 from kan_kernels.functional.activations import Activation
 from kan_kernels.functional.arguments import check_input
 from kan_kernels.functional.groups import group_spline
-from kan_kernels.layers.base import Device, positive_int
+from kan_kernels.layers.base import Device
 from kan_kernels.layers.spline import SplineLayer
 
 

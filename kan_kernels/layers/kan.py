@@ -7,13 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from kan_kernels.data.checks import positive_int
+from kan_kernels.data.sampling import sample_rows
 from kan_kernels.functional.activations import Activation
 from kan_kernels.functional.splines import kan_linear
 from kan_kernels.functional.statistics import EdgeStatistics, edge_statistics, sparsity_penalty
-from kan_kernels.layers.base import Device, empty_parameter, positive_int
+from kan_kernels.layers.base import Device, empty_parameter
 from kan_kernels.layers.knots import data_knots, subdivided_knots
 from kan_kernels.layers.refit import refit
-from kan_kernels.layers.samples import sample_rows
 from kan_kernels.layers.spline import SplineLayer
 
 _TENSORS = ("knots", "coefficients", "spline_scale", "base_weight", "bias")

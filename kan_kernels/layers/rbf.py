@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kan_kernels.data.kmeans import kmeans, squared_spacing
+from kan_kernels.data.sampling import sample_rows
 from kan_kernels.functional.radial import rbf, rbf_linear, rbf_options
 from kan_kernels.layers.base import Device, FusedLayer, empty_parameter
-from kan_kernels.layers.kmeans import kmeans, squared_spacing
-from kan_kernels.layers.samples import sample_rows
 
 
 class FusedRBFLayer(FusedLayer):

@@ -5,8 +5,9 @@ from torch import Tensor, nn
 
 from kan_kernels.bases.bspline import basis_kind, check_spline_order
 from kan_kernels.bases.options import compute_dtype
+from kan_kernels.data.checks import finite_range, positive_int
 from kan_kernels.functional.activations import Activation, check_activation
-from kan_kernels.layers.base import Device, FusedLayer, empty_parameter, finite_range, positive_int
+from kan_kernels.layers.base import Device, FusedLayer, empty_parameter
 from kan_kernels.layers.knots import check_knots, even_knots
 
 _RECTIFIER_GAIN = 1.6  # SiLU, ReLU, GELU and tanh all shrink a standard normal by about this

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from kan_kernels.data.sampling import seed_or_random
 from kan_kernels.layers.library import FunctionLike
 from kan_kernels.models.kan import KAN
-from kan_kernels.workflow.data import seed_or_random
 
 if TYPE_CHECKING:
     from kan_kernels.symbolic.search.discovery import Discovery

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from kan_kernels import plots
+from kan_kernels.data.checks import positive_int
+from kan_kernels.data.sampling import seed_or_random, seeded
 from kan_kernels.functional.activations import Activation
-from kan_kernels.layers.base import Device, positive_int
+from kan_kernels.layers.base import Device
 from kan_kernels.layers.stack import KANStack
+from kan_kernels.optim.loop import History
 from kan_kernels.symbolic import edges, formulas
 from kan_kernels.workflow import building, fitting, grids, importance, pruning, storage
-from kan_kernels.workflow.data import points_for, seed_or_random, seeded
-from kan_kernels.workflow.loop import History
+from kan_kernels.workflow.data import points_for
 
 # pykan's switches for its own caches and files. They mean nothing here, and are accepted.
 _IDLE_OPTIONS = {"auto_save", "ckpt_path", "save_act", "symbolic_enabled", "grid_eps"}

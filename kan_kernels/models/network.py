@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from kan_kernels.bases.options import compute_dtype
+from kan_kernels.data.checks import positive_int
 from kan_kernels.data.tables import as_tensor
 from kan_kernels.functional.arguments import check_width
-from kan_kernels.layers.base import Device, FusedLayer, positive_int
+from kan_kernels.layers.base import Device, FusedLayer
+from kan_kernels.optim.descent import fit_module
+from kan_kernels.optim.loop import History
+from kan_kernels.optim.losses import Loss
 from kan_kernels.workflow.data import check_no_strays
-from kan_kernels.workflow.descent import fit_module
-from kan_kernels.workflow.loop import History
-from kan_kernels.workflow.losses import Loss
 
 
 class Network(FusedLayer):

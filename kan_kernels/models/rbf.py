@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kan_kernels.data.datasets import read_dataset
+from kan_kernels.data.sampling import bounded_rows
 from kan_kernels.layers.base import Device
 from kan_kernels.layers.rbf import FusedRBFLayer
 from kan_kernels.models.network import Network
-from kan_kernels.workflow.data import bounded_rows, read_dataset
-from kan_kernels.workflow.loop import History, Step, run_steps
-from kan_kernels.workflow.losses import Loss
+from kan_kernels.optim.loop import History, Step, run_steps
+from kan_kernels.optim.losses import Loss
 
 CONNECTIONS = ("plain", "residual", "dense")
 MAX_SOLVED_CENTRES = 20_000  # the classic fit's two matrices then take 6.4 GB
@@ -144,7 +145,7 @@ class RBFN(MRBFN):
 
     @torch.no_grad()
     def _solve(self, loss: Loss, ridge: float) -> None:
-        x, labels = loss.data.train
+        x, labels, _ = loss.data.train
         count = self.width[1]
         sums = x.new_zeros(count + 1, count + 1 + self.out_features, dtype=torch.float64)
         size = max(_PAIRS_AT_ONCE // count, 256)

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from kan_kernels.layers.base import positive_int
+from kan_kernels.data.checks import positive_int
+from kan_kernels.data.sampling import bounded_rows
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.stack import KANStack
 from kan_kernels.plots import canvas
 from kan_kernels.plots.sheet import Sheet
-from kan_kernels.workflow.data import bounded_rows, points_for
+from kan_kernels.workflow.data import points_for
 from kan_kernels.workflow.importance import importance
 
 _BOX = np.array([0.72, 0.56])

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kan_kernels.layers.base import positive_int
+from kan_kernels.data.checks import positive_int
+from kan_kernels.data.sampling import bounded_rows
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.library import LIBRARY, FunctionLike, SymbolicFunction, find_function
 from kan_kernels.layers.stack import KANStack, UndefinedEdge, check_defined
 from kan_kernels.symbolic.curves import Curve, Range, fit_curves
-from kan_kernels.workflow.data import bounded_rows, points_for
+from kan_kernels.workflow.data import points_for
 
 
 class Suggestion(NamedTuple):

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from kan_kernels.data.sampling import bounded_rows
 from kan_kernels.layers.stack import KANStack, check_defined
 from kan_kernels.symbolic import tree as trees
 from kan_kernels.symbolic.edges import spline_edges
 from kan_kernels.symbolic.polish import Target
-from kan_kernels.workflow.data import bounded_rows, points_for
+from kan_kernels.workflow.data import points_for
 from kan_kernels.workflow.marquardt.problem import working_copy
 
 _MAX_TERMS = 20_000

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kan_kernels.layers.base import positive_int
+from kan_kernels.data.checks import positive_int
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.kan import FusedKANLayer
 from kan_kernels.workflow.grids import per_layer

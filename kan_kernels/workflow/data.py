@@ -1,31 +1,19 @@
-"""Training data: made from a function, or checked and converted from what users bring."""
+"""Points to fit a model to, or to judge it on."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kan_kernels.data.tables import as_tensor, column_label, column_names
-from kan_kernels.layers.base import Device, positive_int
+from kan_kernels.data.checks import positive_int
+from kan_kernels.data.datasets import read_inputs
+from kan_kernels.data.sampling import SAMPLE_ROWS, seeded
+from kan_kernels.data.tables import as_tensor, column_label
+from kan_kernels.layers.base import Device
 from kan_kernels.layers.stack import KANStack
 
-SAMPLE_ROWS = 2048
 _STRAY_GAP = 50
-
-
-class Split(NamedTuple):
-    x: Tensor  # (rows, in), floating point
-    y: Tensor
-
-    def rows(self, index: Tensor | slice) -> "Split":
-        return Split(self.x[index], self.y[index])
-
-
-class Dataset(NamedTuple):
-    train: Split
-    test: Split | None
-    names: list[str] | None
 
 
 def create_dataset(
@@ -75,63 +63,6 @@ def create_dataset(
     return data
 
 
-def read_dataset(
-    data: Any,
-    labels: Any,
-    in_features: int | None,
-    device: Device,
-    names: Sequence[str] | None = None,
-) -> Dataset:
-    """From a dictionary as `create_dataset` makes, or from inputs and labels."""
-    if not isinstance(data, Mapping):
-        if labels is None:
-            raise TypeError("give inputs and labels, or a dictionary of both")
-        parts = [("x", data, "y", labels)]
-    elif labels is not None:
-        raise TypeError(f"a dictionary holds its own labels; pass options by name, got {labels!r}")
-    else:
-        has_test = data.get("test_input") is not None or data.get("test_label") is not None
-        keys = [(f"{part}_input", f"{part}_label") for part in ("train", "test")[: 1 + has_test]]
-        if missing := [key for pair in keys for key in pair if data.get(key) is None]:
-            raise ValueError(f"the data has no {' or '.join(missing)}; its keys are {list(data)}")
-        parts = [(x, data[x], y, data[y]) for x, y in keys]
-    names = names or column_names(parts[0][1])
-    splits = []
-    for x_name, x, y_name, y in parts:
-        inputs = read_inputs(x_name, x, in_features, device, names)
-        targets = as_tensor(y_name, y).detach().to(inputs.device)
-        if targets.dim() == 0 or len(targets) != len(inputs):
-            raise ValueError(
-                f"{x_name} has {len(inputs)} rows, but {y_name} has shape {tuple(targets.shape)}"
-            )
-        _check_finite(y_name, targets.reshape(len(inputs), -1), column_names(y))
-        splits.append(Split(inputs, targets))
-    return Dataset(splits[0], splits[1] if splits[1:] else None, list(names) if names else None)
-
-
-def read_inputs(
-    name: str, x: Any, in_features: int | None, device: Device, names: Sequence[str] | None
-) -> Tensor:
-    rows = as_tensor(name, x, names).detach().to(device=device)
-    if rows.dim() == 1 and in_features in (1, None):
-        rows = rows[:, None]
-    if rows.dim() != 2 or 0 in rows.shape or in_features not in (rows.shape[1], None):
-        raise ValueError(
-            f"{name} must have shape (rows, {in_features or 'features'}) with at least one row, "
-            f"got {tuple(rows.shape)}"
-        )
-    _check_finite(name, rows, names)
-    return rows if rows.is_floating_point() else rows.double()
-
-
-def _check_finite(name: str, rows: Tensor, names: Sequence[str] | None) -> None:
-    broken = ~rows.isfinite()
-    if broken.any():
-        row, column = broken.nonzero()[0].tolist()
-        value = rows[row, column].item()
-        raise ValueError(f"{column_label(column, names)} of {name} holds {value} in row {row}")
-
-
 def check_no_strays(x: Tensor, names: Sequence[str] | None) -> None:
     """Refuse a few values that a huge gap parts from the rest, such as 9999 for "missing".
 
@@ -153,23 +84,6 @@ def check_no_strays(x: Tensor, names: Sequence[str] | None) -> None:
                 "range of its ordinary values away from them, so those could not be told apart: "
                 "clip or drop such values, or transform the column"
             )
-
-
-def seed_or_random(seed: int | None) -> int:
-    return int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
-
-
-def seeded(seed: int) -> torch.Generator:
-    return torch.Generator().manual_seed(positive_int("seed", seed, 0) % 2**63)
-
-
-def bounded_rows(x: Tensor, limit: int = SAMPLE_ROWS) -> Tensor:
-    """The indices of at most `limit` rows: the columns' extremes, and a fixed random choice."""
-    if len(x) <= limit:
-        return torch.arange(len(x), device=x.device)
-    priority = torch.rand(len(x), generator=seeded(0), dtype=torch.float32).to(x.device)
-    priority[torch.stack([x.argmin(0), x.argmax(0)], 1).flatten()[: limit // 8]] = 2
-    return priority.topk(limit).indices.sort().values
 
 
 def points_for(stack: KANStack, x: Any = None) -> Tensor:

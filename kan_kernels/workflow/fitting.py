@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 
-from kan_kernels.layers.base import positive_int
+from kan_kernels.data.checks import positive_int
+from kan_kernels.data.datasets import Split, read_dataset
+from kan_kernels.data.sampling import bounded_rows, seeded
 from kan_kernels.layers.stack import KANStack, Sample, check_defined
-from kan_kernels.workflow.data import Split, bounded_rows, check_no_strays, read_dataset, seeded
-from kan_kernels.workflow.descent import make_plan, optimiser_name, validated_steps
+from kan_kernels.optim.descent import make_plan, optimiser_name, validated_steps
+from kan_kernels.optim.loop import History, Metric, Step, run_steps
+from kan_kernels.optim.losses import Loss, LossFunction
+from kan_kernels.workflow.data import check_no_strays
 from kan_kernels.workflow.grids import lay_grids
-from kan_kernels.workflow.loop import History, Metric, Step, run_steps
-from kan_kernels.workflow.losses import Loss, LossFunction
 from kan_kernels.workflow.marquardt.problem import Problem, weight_count
 from kan_kernels.workflow.marquardt.steps import marquardt_steps
 from kan_kernels.workflow.sparsity import Sparsity, sum_units

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kan_kernels.data.checks import positive_int
+from kan_kernels.data.sampling import bounded_rows
 from kan_kernels.functional.splines import kan_linear
-from kan_kernels.layers.base import positive_int
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.kan import FusedKANLayer
 from kan_kernels.layers.knots import data_knots
 from kan_kernels.layers.stack import KANStack, Stack
-from kan_kernels.workflow.data import bounded_rows, points_for
+from kan_kernels.workflow.data import points_for
 
 # A grid reaches this share of the data's range beyond it. New points often land there, and a
 # spline follows the function further than the straight line outside the grid does.

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kan_kernels.data.sampling import seeded
 from kan_kernels.layers.stack import KANStack
-from kan_kernels.workflow.data import points_for, seeded
+from kan_kernels.workflow.data import points_for
 
 _SHUFFLED_ROWS = 512
 

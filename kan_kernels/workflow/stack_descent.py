@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kan_kernels.data.datasets import Split
 from kan_kernels.layers.stack import KANStack
-from kan_kernels.workflow.data import Split
-from kan_kernels.workflow.descent import Descent, Plan
+from kan_kernels.optim.descent import Descent, Plan
+from kan_kernels.optim.loop import Step
+from kan_kernels.optim.losses import Loss
 from kan_kernels.workflow.grids import bridge_gaps, rows_for_grid, update_grids
-from kan_kernels.workflow.loop import Step
-from kan_kernels.workflow.losses import Loss
 from kan_kernels.workflow.sparsity import Sparsity, sum_units
 
 

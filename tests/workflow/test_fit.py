@@ -10,7 +10,7 @@ from torch import nn
 
 from kan_kernels.layers.library import find_function
 from kan_kernels.models.kan import KAN
-from kan_kernels.workflow.descent import fit_module
+from kan_kernels.optim.descent import fit_module
 from kan_kernels.workflow.marquardt import jacobian
 from tests.workflow.helpers import (
     QUIET,

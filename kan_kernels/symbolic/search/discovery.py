@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from kan_kernels.data.datasets import Split, read_dataset
+from kan_kernels.data.sampling import bounded_rows, seeded
 from kan_kernels.layers.library import FunctionLike
 from kan_kernels.layers.stack import Sample, Stack
 from kan_kernels.symbolic.algebra import to_sympy
@@ -23,7 +25,6 @@ from kan_kernels.symbolic.search.judging import Judge, Verdict
 from kan_kernels.symbolic.search.networks import ADDITIVE, Networks, unit_of
 from kan_kernels.symbolic.search.pool import OutOfTime, Pool, Rules
 from kan_kernels.symbolic.search.stages import MAY_STOP, stages
-from kan_kernels.workflow.data import Split, bounded_rows, read_dataset, seeded
 from kan_kernels.workflow.grids import lay_grids
 
 MIN_ROWS = 20
@@ -110,7 +111,8 @@ def discover(
         model = networks.best.model
     else:
         model = compile_tree(written[answer], len(symbols), make)
-        model.sample = Sample(*train.rows(bounded_rows(train.x)))
+        kept = train.rows(bounded_rows(train.x))
+        model.sample = Sample(kept.x, kept.y)
         lay_grids(model.blocks, model.sample.x)
     model.feature_names = names
     rmse = math.sqrt((model.activations(held_out.x)[-1] - held_out.y).square().mean())

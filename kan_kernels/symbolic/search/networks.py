@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kan_kernels.data.datasets import Split
 from kan_kernels.layers.stack import KANStack
 from kan_kernels.symbolic import tree as trees
 from kan_kernels.symbolic.edges import edge_points, spline_edges
@@ -13,7 +14,6 @@ from kan_kernels.symbolic.reading import read_network
 from kan_kernels.symbolic.search.curves import read_curve
 from kan_kernels.symbolic.search.pool import Pool
 from kan_kernels.symbolic.tree import Tree, free, mul, substitute, variable
-from kan_kernels.workflow.data import Split
 from kan_kernels.workflow.fitting import fit, suits_marquardt
 from kan_kernels.workflow.grids import refine
 from kan_kernels.workflow.importance import importance
@@ -92,7 +92,7 @@ class Networks:
                 return self.best
 
     def _fit(self, model: KANStack, tick: Callable[[], None], **options: Any) -> Trained:
-        fit(model, *self.train, callback=tick, progress=False, **options)
+        fit(model, self.train.x, self.train.y, callback=tick, progress=False, **options)
         misses = model.activations(self.held_out.x)[-1] - self.held_out.y
         trained = Trained(model, math.sqrt(misses.square().mean()) / self.spread)
         if self.best is None or trained.error < self.best.error:

@@ -9,8 +9,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from kan_kernels.data.datasets import Split
+from kan_kernels.data.sampling import bounded_rows
 from kan_kernels.layers.block import KANBlock
-from kan_kernels.workflow.data import Split, bounded_rows
 from kan_kernels.workflow.sparsity import Sparsity
 
 

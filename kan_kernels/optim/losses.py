@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kan_kernels.bases.options import compute_dtype
-from kan_kernels.workflow.data import Dataset, Split
+from kan_kernels.data.datasets import Dataset, Split
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kan_kernels.layers.base import positive_int
-from kan_kernels.workflow.data import Split, read_dataset, seeded
-from kan_kernels.workflow.loop import History, Metric, Snapshots, Step, evaluate, run_steps
-from kan_kernels.workflow.losses import Loss, LossFunction
+from kan_kernels.data.checks import positive_int
+from kan_kernels.data.datasets import Split, read_dataset
+from kan_kernels.data.sampling import seeded
+from kan_kernels.optim.loop import History, Metric, Snapshots, Step, evaluate, run_steps
+from kan_kernels.optim.losses import Loss, LossFunction
 
 _LBFGS_WORK = 2e7  # rows × parameters, up to which full batches beat mini-batches
 _BATCH = 256

@@ -1,4 +1,4 @@
-"""The data that a layer adapts itself to."""
+"""Seeded random choices, and the rows that a layer adapts itself to."""
 
 from typing import Any
 
@@ -7,8 +7,28 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kan_kernels.bases.options import compute_dtype
+from kan_kernels.data.checks import positive_int
 from kan_kernels.data.tables import as_tensor
 from kan_kernels.functional.arguments import check_width
+
+SAMPLE_ROWS = 2048  # enough to score, prune and plot a model by
+
+
+def seed_or_random(seed: int | None) -> int:
+    return int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
+
+
+def seeded(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(positive_int("seed", seed, 0) % 2**63)
+
+
+def bounded_rows(x: Tensor, limit: int = SAMPLE_ROWS) -> Tensor:
+    """The indices of at most `limit` rows: the columns' extremes, and a fixed random choice."""
+    if len(x) <= limit:
+        return torch.arange(len(x), device=x.device)
+    priority = torch.rand(len(x), generator=seeded(0), dtype=torch.float32).to(x.device)
+    priority[torch.stack([x.argmin(0), x.argmax(0)], 1).flatten()[: limit // 8]] = 2
+    return priority.topk(limit).indices.sort().values
 
 
 def sample_rows(x: Any, in_features: int, weights: Tensor, process_group: Any = None) -> Tensor:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from kan_kernels.workflow.data import Split
-from kan_kernels.workflow.losses import Loss
+from kan_kernels.data.datasets import Split
+from kan_kernels.optim.losses import Loss
 
 History = dict[str, list[float]]
 Metric = Callable[[], Any]
