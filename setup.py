@@ -46,7 +46,7 @@ def gpu_targets() -> str:
 
     The kernels use nothing that only newer GPUs have, so one PTX serves every target.
     """
-    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or "8.0;9.0+PTX"
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or "7.5;8.0;9.0+PTX"
     expanded = re.sub(r"[A-Z][a-z]+", lambda name: GPU_FAMILIES.get(name[0], name[0]), wanted)
     entries = re.findall(r"[^;,\s]+", expanded)
     found = [re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry) for entry in entries]

@@ -16,7 +16,7 @@ KAN_DEVICE T evaluate_own_point(const Samples& samples, const Points<T>& points,
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 16 / sizeof(T))
-    basis_forward_kernel(Samples samples, void* y) {
+    basis_forward_kernel(Samples samples, void* y, int64_t y_dtype) {
   const Points<T> points(samples, kThreads);
   const int64_t first = int64_t(blockIdx.x) * kThreads;
   const T x =
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads, 16 / sizeof(T))
   // The block's results are one stretch of y, which the threads write side by side.
   const int count = int(smaller<int64_t>(kThreads, samples.batch * samples.inputs - first));
   const int basis_count = points.basis_count;
-  with_pointer<T>(y, samples.dtype, [&](auto* result) {
+  with_pointer<T>(y, y_dtype, [&](auto* result) {
     result += first * basis_count + threadIdx.x;
     int point = int(threadIdx.x) / basis_count, function = int(threadIdx.x) % basis_count;
     for (; point < count; result += kThreads) {
@@ -67,13 +67,14 @@ struct Forward {
   cudaStream_t stream;
   Samples samples;
   void* y;
+  int64_t y_dtype;
 };
 
 Error basis_forward(const Forward& call) {
   return with_compute_type(call.samples.dtype, [&](auto zero) {
     using T = decltype(zero);
     const Grid grid = one_thread_per_point<T>(call.samples);
-    return launch(basis_forward_kernel<T>, call.stream, grid, call.samples, call.y);
+    return launch(basis_forward_kernel<T>, call.stream, grid, call.samples, call.y, call.y_dtype);
   });
 }
 

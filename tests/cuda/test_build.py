@@ -54,7 +54,9 @@ def test_no_kernel_spills_registers():
     for kernel in kernels:
         assert any(kernel in name for _, name in usage), f"{kernel} was not inspected"
     assert not {
-        key: stack for key, stack in usage.items() if stack and key[0] in ("sm_80", "sm_90")
+        key: stack
+        for key, stack in usage.items()
+        if stack and key[0] in ("sm_75", "sm_80", "sm_90")
     }
 
 
@@ -98,7 +100,7 @@ def project(tmp_path):
 
 def test_targets_follow_the_environment_and_only_changes_rebuild(project):
     assert project.build().returncode == 0
-    assert targets(project.module) == ({"sm_80", "sm_90"}, {"sm_80"})
+    assert targets(project.module) == ({"sm_75", "sm_80", "sm_90"}, {"sm_75"})
 
     (built,) = project.folder.glob("build/*/kan_kernels/_cuda*")
     written = built.stat().st_mtime_ns

@@ -1,5 +1,6 @@
 """The dense basis, a chunk of columns at a time."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -48,8 +49,11 @@ def basis_kernel(
         tl.store(grad_x + places, total, exists)
 
 
-def forward(options: EdgeOptions, x: Tensor, knots: Tensor) -> Tensor:
-    dense = x.new_empty(*x.shape, options.basis_count(knots.shape[1]))
+def forward(
+    options: EdgeOptions, x: Tensor, knots: Tensor, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`dtype` is the result's, if it is not x's. Both have the knots' dtype for arithmetic."""
+    dense = x.new_empty(*x.shape, options.basis_count(knots.shape[1]), dtype=dtype)
     _run(options, x, knots, dense, None)
     return dense
 
