@@ -15,17 +15,26 @@
 #ifdef __CUDACC__
 #define KAN_INLINE __host__ __device__ __forceinline__
 #define KAN_UNROLL _Pragma("unroll")
+#define KAN_UNROLL_2 _Pragma("unroll 2")
 #else
 #define KAN_INLINE inline __attribute__((always_inline))
 #define KAN_UNROLL _Pragma("GCC unroll 32")
+#define KAN_UNROLL_2 _Pragma("GCC unroll 2")
 #endif
 
 namespace kan {
 
 // The same numbers as in kan_kernels/bases/options.py.
-enum BasisKind : int64_t { kLinearSpline = 0, kTaperedSpline = 1, kGaussian = 2 };
+enum BasisKind : int64_t {
+  kLinearSpline = 0,
+  kTaperedSpline = 1,
+  kGaussian = 2,
+  kChebyshev = 3,
+  kLegendre = 4,
+  kFourier = 5
+};
 enum Activation : int64_t { kSilu = 0, kIdentity = 1 };
-constexpr int kMaxDegree = 5;
+constexpr int kMaxDegree = 5;  // of a spline
 
 struct EdgeOptions {
   int64_t basis, degree, activation, derivative;

@@ -52,7 +52,7 @@ void expand_cubic(const T* record, int, Int<T> count, T* to, int64_t stride) {
   }
 }
 
-// The rows of the dense basis lie too far apart for the processor to foresee.
+// The rows of the dense basis lie too far apart for the hardware prefetcher.
 template <class T>
 KAN_INLINE void prefetch_rows(const T* corner, int64_t rows, int64_t width, int64_t stride) {
   for (int64_t row = 0; row < rows; ++row) {

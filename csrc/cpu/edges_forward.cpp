@@ -27,13 +27,13 @@ struct Panel {
 // sums[sample][chunk] += the panel's edges. A few samples' sums stay in registers meanwhile.
 // `Whole` says that the window is the whole basis, so that the samples share their loads.
 template <class T, int Vectors, int Window, bool Whole = false>
-void add_panel(const Panel<T> panel, int64_t samples, T* sums, bool first, Lookahead& ahead) {
+void add_panel(const Panel<T> panel, int64_t samples, T* sums, bool first, Prefetcher& prefetcher) {
   constexpr int L = kLanes<T>, Width = Vectors * L;
   constexpr int S = min(L, 8 * Vectors <= kRegisters ? 4 : 2);
   const int window = Window ? Window : panel.window;
-  ahead.spread_over(samples / S);
+  prefetcher.spread_over(samples / S);
   for (int64_t b = 0; b < samples; b += S, sums += S * Width) {
-    ahead.step();
+    prefetcher.step();
     Vec<T> sum[S][Vectors] = {};
     const T* record = panel.records + b / L * panel.record_stride + b % L;
     const T* weights = panel.weights;
@@ -87,7 +87,7 @@ void forward_wide(const Layer<T>& layer, const T* bias, T* y, Range all_samples,
   const int64_t record_size = reader.record_size(), record_stride = group * record_size;
   Buffer<T> records(tile / L * record_stride), weights(group * layer.rows * widest);
   Buffer<T> sums(tile * round_up(min(all_outputs.size(), kMaxOutputs), L));  // [chunk][sample]
-  Lookahead ahead(group * (layer.count + 2));
+  Prefetcher prefetcher(group * (layer.count + 2));
 
   all_outputs.in_pieces(kMaxOutputs, kChunk, [&](Range outputs) {
     all_samples.in_pieces(tile, L, [&](Range samples) {
@@ -104,14 +104,14 @@ void forward_wide(const Layer<T>& layer, const T* bias, T* y, Range all_samples,
             layer.template pack<kForwardVectors>(inputs.begin + n, chunk,
                                                  &weights[n * layer.rows * width], {0, layer.rows});
           }
-          ahead.clear();
-          if (layer.is_large()) layer.foresee(inputs, chunk, outputs, kChunk, ahead);
+          prefetcher.clear();
+          if (layer.is_large()) layer.prefetch_next(inputs, chunk, outputs, kChunk, prefetcher);
           T* chunk_sums = &sums[(o - outputs.begin) * tile];
           with_constant<1, kForwardVectors>(width / L, [&](auto vectors) {
             const auto add = layer.window == layer.count ? add_panel<T, vectors, 0, true>
                              : layer.window == 4         ? add_panel<T, vectors, 4>
                                                          : add_panel<T, vectors, 0>;
-            add(panel, samples.size(), chunk_sums, inputs.begin == 0, ahead);
+            add(panel, samples.size(), chunk_sums, inputs.begin == 0, prefetcher);
           });
         }
       });

@@ -55,12 +55,12 @@ void unpack(const Layer<T>& layer, const Gradients<T>& into, int64_t i, Range ou
 
 // Lists what `unpack` will write.
 template <class T>
-void foresee_unpacking(const Layer<T>& layer, const Gradients<T>& into, int64_t i, Range outputs,
-                       Lookahead& ahead) {
+void prefetch_gradients(const Layer<T>& layer, const Gradients<T>& into, int64_t i, Range outputs,
+                        Prefetcher& prefetcher) {
   const int64_t out = layer.out, width = outputs.size();
-  ahead.add(into.coefficients, i * layer.count * out + outputs.begin, width, layer.count, out);
+  prefetcher.add(into.coefficients, i * layer.count * out + outputs.begin, width, layer.count, out);
   for (const T* gradient : {into.scale, into.base_weight})
-    ahead.add(gradient, i * out + outputs.begin, width);
+    prefetcher.add(gradient, i * out + outputs.begin, width);
 }
 
 // How threads share a job that sums over samples. Those that split the inputs write apart; those

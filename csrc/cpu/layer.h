@@ -2,7 +2,7 @@
 #pragma once
 
 #include "columns.h"
-#include "lookahead.h"
+#include "prefetcher.h"
 #include "records.h"
 #include "stored.h"
 
@@ -88,16 +88,17 @@ struct Layer : BasisShape<T> {
 
   // Lists what `pack` reads for the chunk after this one, of up to `size` outputs, in a walk over
   // `outputs` for each group of inputs. That is at most `count + 2` rows per input.
-  void foresee(Range inputs, Range chunk, Range outputs, int64_t size, Lookahead& ahead) const {
+  void prefetch_next(Range inputs, Range chunk, Range outputs, int64_t size,
+                     Prefetcher& prefetcher) const {
     const bool wraps = chunk.end == outputs.end;
     if (wraps) inputs = {inputs.end, min(inputs.end + inputs.size(), in)};
     const int64_t o = wraps ? outputs.begin : chunk.end, width = min(size, outputs.end - o);
     const int64_t edge = inputs.begin * out + o, count = this->count;
     with_coefficients([&](const auto* stored) {
-      ahead.add(stored, inputs.begin * count * out + o, width, inputs.size() * count, out);
+      prefetcher.add(stored, inputs.begin * count * out + o, width, inputs.size() * count, out);
     });
     for (const T* weights : {scale, base_weight})
-      ahead.add(weights, edge, width, inputs.size(), out);
+      prefetcher.add(weights, edge, width, inputs.size(), out);
   }
 
   // Calls `body(vectors, lanes)` for a chunk of `size` outputs: how many vectors it has, as a
@@ -122,12 +123,12 @@ struct Layer : BasisShape<T> {
 // Writes records for tiles of up to `tile` samples. It reads x a cache line of inputs at a time, so
 // within a tile, ask for `inputs` in order.
 template <class T>
-class TileReader : public Recorder<T> {
+class TileReader : public BasisEvaluator<T> {
  public:
   static constexpr int kGroup = 64 / sizeof(T);
 
   TileReader(const Layer<T>& layer, int64_t tile, Range inputs, bool values, bool slopes)
-      : Recorder<T>(layer, values, slopes),
+      : BasisEvaluator<T>(layer, values, slopes),
         layer_(layer),
         inputs_(inputs),
         stride_(column_stride(tile)),

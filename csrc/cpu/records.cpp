@@ -2,6 +2,9 @@
 
 #include "../basis/activation.h"
 #include "../basis/bspline.h"
+#include "../basis/fourier.h"
+#include "../basis/gaussian.h"
+#include "../basis/polynomials.h"
 #include "vector_math.h"
 
 namespace kan {
@@ -10,8 +13,6 @@ namespace {
 // One input's knots, after `padding` copies of the first and before as many of the last.
 template <class T, int Pairs>
 struct Knots : VectorMath<T> {
-  using Scalar = T;
-  using Value = Vec<T>;
   using Index = IntVec<T>;
 
   int count, padding;
@@ -21,22 +22,20 @@ struct Knots : VectorMath<T> {
   KAN_INLINE Knots(const T* padded, int count, int padding)
       : count(count), padding(padding), padded(padded), table(padded) {}
   KAN_INLINE T at(int i) const { return padded[padding + i]; }
-  KAN_INLINE Value operator()(Index i, int offset) const { return table(i, padding + offset); }
+  KAN_INLINE Vec<T> operator()(Index i, int offset) const { return table(i, padding + offset); }
 };
 
 // Each lane reads the knots of another input, where they lie.
 template <class T>
 struct KnotsAcross : VectorMath<T> {
-  using Scalar = T;
-  using Value = Vec<T>;
   using Index = IntVec<T>;
 
   int count;
   const T* knots;
   Index starts;
 
-  KAN_INLINE Value at(int i) const { return gather(knots + i, starts); }
-  KAN_INLINE Value operator()(Index i, int offset) const {
+  KAN_INLINE Vec<T> at(int i) const { return gather(knots + i, starts); }
+  KAN_INLINE Vec<T> operator()(Index i, int offset) const {
     i += offset;
     return gather(knots, starts + (i < 0 ? 0 : i >= count ? count - 1 : i));
   }
@@ -52,6 +51,15 @@ struct Job {
   int sets;          // one or both of those
   int derivative;    // of the first set
 };
+
+// Calls `body(derivative, sets)`, with constants for inference and for a first-order training step.
+template <class T, class Body>
+KAN_INLINE void with_orders(const Job<T>& job, Body body) {
+  using std::integral_constant;
+  if (job.derivative) return body(job.derivative, job.sets);
+  if (job.sets == 1) return body(integral_constant<int, 0>{}, integral_constant<int, 1>{});
+  body(integral_constant<int, 0>{}, integral_constant<int, 2>{});
+}
 
 // Leaves each sample's interval where its window's start will be.
 template <class T, class Knots>
@@ -130,7 +138,7 @@ void write_gaussians(const Knots centres, int window, const Job<T> job) {
   constexpr int L = kLanes<T>;
   const GaussianGrid<Knots> grid(centres);
   const bool dense = window == centres.count;
-  const auto write = [&](auto derivative, auto sets) __attribute__((always_inline)) {
+  with_orders(job, [&](auto derivative, auto sets) __attribute__((always_inline)) {
     for (int64_t v = 0; v < job.vectors; ++v) {
       T* record = job.records + v * job.stride;
       const Vec<T> x = load(job.x + v * L);
@@ -145,11 +153,53 @@ void write_gaussians(const Knots centres, int window, const Job<T> job) {
         store(record + (1 + j) * L, value);
       }
     }
-  };
-  using std::integral_constant;
-  if (job.derivative) return write(job.derivative, job.sets);
-  if (job.sets == 1) return write(integral_constant<int, 0>{}, integral_constant<int, 1>{});
-  write(integral_constant<int, 0>{}, integral_constant<int, 2>{});
+  });
+}
+
+template <class T, bool Legendre>
+void write_polynomials(int count, const Job<T> job) {
+  using Polynomials = TanhPolynomials<VectorMath<T>, Legendre>;
+  constexpr int L = kLanes<T>;
+  with_orders(job, [&](auto derivative, auto sets) __attribute__((always_inline)) {
+    const int order = derivative + sets - 1;
+    constexpr bool any_order = std::is_same_v<decltype(sets), int>;
+    Vec<T> in_registers[Polynomials::work_size(1)];
+    std::vector<Vec<T>> in_memory(any_order ? Polynomials::work_size(order) : 0);
+    for (int64_t v = 0; v < job.vectors; ++v) {
+      T* record = job.records + v * job.stride;
+      store(record, Vec<T>{});
+      Polynomials polynomials(load(job.x + v * L), order,
+                              any_order ? in_memory.data() : in_registers);
+      for (int k = 1;; ++k, polynomials.next()) {
+        store(record + k * L, polynomials.derivative(derivative));
+        if (sets == 2) store(record + job.set_size + k * L, polynomials.derivative(order));
+        if (k == count) break;
+      }
+    }
+  });
+}
+
+template <class T>
+void write_harmonics(int frequencies, const Job<T> job) {
+  constexpr int L = kLanes<T>;
+  with_orders(job, [&](auto derivative, auto sets) __attribute__((always_inline)) {
+    const int set_count = sets;
+    for (int64_t v = 0; v < job.vectors; ++v) {
+      T* record = job.records + v * job.stride;
+      store(record, Vec<T>{});
+      Harmonics<VectorMath<T>> harmonics(load(job.x + v * L));
+      for (int k = 1;; ++k, harmonics.next()) {
+        KAN_UNROLL_2
+        for (int set = 0; set < set_count; ++set) {
+          Vec<T> of_cos, of_sin;
+          harmonics.derivative(derivative + set, of_cos, of_sin);
+          store(record + set * job.set_size + k * L, of_cos);
+          store(record + set * job.set_size + (frequencies + k) * L, of_sin);
+        }
+        if (k == frequencies) break;
+      }
+    }
+  });
 }
 
 template <class T>
@@ -166,8 +216,15 @@ void write_base(int64_t activation, int window, const Job<T> job) {
   write(std::integral_constant<int, kSilu>{}, std::integral_constant<int, 0>{});
 }
 
+template <class T>
+void write_global_basis(const BasisShape<T>& shape, const Job<T>& job) {
+  if (shape.options.basis == kFourier) return write_harmonics(shape.options.degree, job);
+  if (shape.options.basis == kLegendre) return write_polynomials<T, true>(shape.count, job);
+  write_polynomials<T, false>(shape.count, job);
+}
+
 template <class T, class Knots>
-void write_basis(const Knots& knots, const BasisShape<T>& shape, const Job<T>& job) {
+void write_local_basis(const Knots& knots, const BasisShape<T>& shape, const Job<T>& job) {
   const EdgeOptions& options = shape.options;
   if (options.basis == kGaussian) return write_gaussians(knots, shape.window, job);
   const bool linear = options.basis == kLinearSpline;
@@ -196,8 +253,30 @@ void finish(const BasisShape<T>& shape, const T* factor, const Job<T>& job) {
 }  // namespace
 
 template <class T>
-void Recorder<T>::write(const T* knots, const T* x, const T* factor, int64_t samples, T* records,
-                        int64_t stride) const {
+BasisShape<T>::BasisShape(const EdgeOptions& options, int64_t knot_count, bool has_base)
+    : options(options), knot_count(knot_count), has_base(has_base) {
+  switch (options.basis) {
+    case kGaussian:
+      count = knot_count, window = gaussian_window<T>(knot_count);
+      break;
+    case kChebyshev:
+    case kLegendre:
+      count = window = options.degree + 1;
+      is_global = true, starts_with_one = options.derivative == 0;
+      break;
+    case kFourier:
+      count = window = 2 * options.degree;
+      is_global = true;
+      break;
+    default:
+      count = knot_count - options.degree - 1, window = options.degree + 1;
+  }
+  terms = window + has_base;
+}
+
+template <class T>
+void BasisEvaluator<T>::write(const T* knots, const T* x, const T* factor, int64_t samples,
+                              T* records, int64_t stride) const {
   constexpr int L = kLanes<T>;
   const EdgeOptions& options = shape_.options;
   const Job<T> job{x,
@@ -207,6 +286,10 @@ void Recorder<T>::write(const T* knots, const T* x, const T* factor, int64_t sam
                    shape_.terms * L,
                    values_ + slopes_,
                    int(options.derivative + !values_)};
+  if (shape_.is_global) {
+    write_global_basis(shape_, job);
+    return finish(shape_, factor, job);
+  }
 
   const int count = shape_.knot_count;
   const int padding = options.basis == kTaperedSpline ? options.degree - 1 : 0;
@@ -217,14 +300,14 @@ void Recorder<T>::write(const T* knots, const T* x, const T* factor, int64_t sam
     padded[i] = knots[0], padded[padding + count + i] = knots[count - 1];
 
   with_table_pairs<T>(count + 2 * padding, [&](auto pairs) {
-    write_basis(Knots<T, pairs>(padded, count, padding), shape_, job);
+    write_local_basis(Knots<T, pairs>(padded, count, padding), shape_, job);
   });
   finish(shape_, factor, job);
 }
 
 template <class T>
-void Recorder<T>::write_across(const T* knots, const T* x, const T* factor, int64_t inputs,
-                               T* record) const {
+void BasisEvaluator<T>::write_across(const T* knots, const T* x, const T* factor, int64_t inputs,
+                                     T* record) const {
   constexpr int L = kLanes<T>;
   T padded[2 * L];
   store(padded, load(x, inputs));
@@ -239,11 +322,17 @@ void Recorder<T>::write_across(const T* knots, const T* x, const T* factor, int6
   const IntVec<T> lanes =
       lane_numbers<T>(std::make_integer_sequence<int, L>{}) & first_lanes<T>(min(inputs, L));
   const int count = shape_.knot_count;
-  write_basis(KnotsAcross<T>{{}, count, knots, lanes * count}, shape_, job);
+  if (shape_.is_global) {
+    write_global_basis(shape_, job);
+  } else {
+    write_local_basis(KnotsAcross<T>{{}, count, knots, lanes * count}, shape_, job);
+  }
   finish(shape_, factor ? padded + L : nullptr, job);
 }
 
-template class Recorder<float>;
-template class Recorder<double>;
+template struct BasisShape<float>;
+template struct BasisShape<double>;
+template class BasisEvaluator<float>;
+template class BasisEvaluator<double>;
 
 }  // namespace kan

@@ -7,7 +7,6 @@
 // The window always lies within the basis, whatever x and the knots hold.
 #pragma once
 
-#include "../basis/gaussian.h"
 #include "runtime.h"
 #include "table.h"
 
@@ -33,20 +32,17 @@ struct BasisShape {
   int window;     // how many of them are evaluated at a point
   bool has_base;
   int terms;
+  bool is_global = false;        // whether it has no knots, and every function is live everywhere
+  bool starts_with_one = false;  // whether function 0 is the constant 1
 
-  BasisShape(const EdgeOptions& options, int64_t knot_count, bool has_base)
-      : options(options),
-        knot_count(knot_count),
-        count(options.basis == kGaussian ? knot_count : knot_count - options.degree - 1),
-        window(options.basis == kGaussian ? gaussian_window<T>(knot_count) : options.degree + 1),
-        has_base(has_base),
-        terms(window + has_base) {}
+  BasisShape(const EdgeOptions& options, int64_t knot_count, bool has_base);
 };
 
+// Writes records. A new basis is added in records.cpp, and no kernel has to know of it.
 template <class T>
-class Recorder {
+class BasisEvaluator {
  public:
-  Recorder(const BasisShape<T>& shape, bool values, bool slopes)
+  BasisEvaluator(const BasisShape<T>& shape, bool values, bool slopes)
       : shape_(shape),
         values_(values),
         slopes_(slopes),

@@ -42,7 +42,7 @@ void add_terms(const SortedChunk<T>& chunk, const T* grad, int first_term, int64
     // Where they do not fit beside the sums, the weights are better read from memory than spilled.
     constexpr bool kFit = (Terms * (1 + ByWeights) + 2 - Balanced) * Vectors + 2 <= kRegisters;
     const auto* held = kFit || !ByX ? weights : opaque(weights);
-    chunk.ahead.step();
+    chunk.prefetcher.step();
     for (; n < run.end; ++n) {
       const uint64_t b = order[n], lane = b / L * record_size + b % L;
       const T *value = opaque(values + lane), *slope = opaque(slopes + lane);

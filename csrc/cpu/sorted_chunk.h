@@ -15,11 +15,11 @@ struct SortedChunk {
   int64_t input;
   Range outputs;
   int64_t width;
-  const T* weights;    // packed
-  T* weight_gradient;  // packed and zeroed, or null
-  T* x_gradient;       // or null; a vector per sample, whose lanes will be summed
-  bool first;          // whether x_gradient is still to be initialised
-  Lookahead& ahead;    // to take a step for each run
+  const T* weights;        // packed
+  T* weight_gradient;      // packed and zeroed, or null
+  T* x_gradient;           // or null; a vector per sample, whose lanes will be summed
+  bool first;              // whether x_gradient is still to be initialised
+  Prefetcher& prefetcher;  // to take a step for each run
 };
 
 // Adds the chunk's share to its gradients. `grad` is [sample][chunk's width].
@@ -38,7 +38,7 @@ void walk_sorted(const Layer<T>& layer, Range all_samples, Range inputs, const G
   Runs<T> runs(layer, tile, record_size);
   Buffer<T> records(tile / L * record_size), by_x(tile * L);
   Buffer<T> weights(layer.rows * kChunk), by_weights(layer.rows * kChunk);
-  Lookahead ahead(2 * (layer.count + 2));
+  Prefetcher prefetcher(2 * (layer.count + 2));
 
   // A few samples touch a few rows of a fine grid. The other rows' gradients are only zeroed.
   const bool sparse = 2 * all_samples.size() * layer.window <= layer.count;
@@ -75,15 +75,15 @@ void walk_sorted(const Layer<T>& layer, Range all_samples, Range inputs, const G
             if (!into.coefficients) return;
             std::memset(&by_weights[span.begin * width], 0, span.size() * width * sizeof(T));
           });
-          ahead.clear();
+          prefetcher.clear();
           if (!sparse && layer.is_large()) {
-            foresee_unpacking(layer, into, i, chunk, ahead);
-            layer.foresee({i, i + 1}, chunk, outputs, kChunk, ahead);
+            prefetch_gradients(layer, into, i, chunk, prefetcher);
+            layer.prefetch_next({i, i + 1}, chunk, outputs, kChunk, prefetcher);
           }
-          ahead.spread_over(runs.end() - runs.begin());
+          prefetcher.spread_over(runs.end() - runs.begin());
           visit(SortedChunk<T>{runs, records.get(), reader.slope_offset(), i, chunk, width,
                                weights.get(), into.coefficients ? by_weights.get() : nullptr,
-                               into.x ? by_x.get() : nullptr, o == outputs.begin, ahead});
+                               into.x ? by_x.get() : nullptr, o == outputs.begin, prefetcher});
           if (!into.coefficients) continue;
           const bool add = sparse || samples.begin > all_samples.begin;
           for_each_span(

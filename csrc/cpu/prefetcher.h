@@ -1,4 +1,4 @@
-// Weights are packed from rows that lie too far apart for the processor to foresee. So a kernel
+// Weights are packed from rows that lie too far apart for the hardware prefetcher. So a kernel
 // fetches the next rows a few at a time, while it multiplies: all at once, it would only wait.
 #pragma once
 
@@ -6,9 +6,9 @@
 
 namespace kan {
 
-class Lookahead {
+class Prefetcher {
  public:
-  explicit Lookahead(int64_t most_rows) : rows_(most_rows) {}
+  explicit Prefetcher(int64_t most_rows) : rows_(most_rows) {}
 
   void clear() { count_ = done_ = 0; }
 
