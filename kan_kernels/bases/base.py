@@ -5,7 +5,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kan_kernels.bases.options import EdgeOptions, compute_dtype
+from kan_kernels.bases.arguments import positive_int
+from kan_kernels.bases.options import MAX_GLOBAL_DEGREE, EdgeOptions, compute_dtype
 
 
 class Basis(nn.Module):
@@ -80,3 +81,28 @@ class FusedBasis(Basis):
         The values are NaN where x is not finite.
         """
         raise NotImplementedError
+
+
+class GlobalBasis(FusedBasis):
+    """A fused basis without knots, all of whose functions are live at every point."""
+
+    degrees = range(1, MAX_GLOBAL_DEGREE + 1)
+
+    def __init__(self, argument: str, degree: int) -> None:
+        super().__init__()
+        degree = positive_int(argument, degree)
+        if degree not in self.degrees:
+            raise ValueError(f"{argument} must be at most {self.degrees[-1]}, got {degree}")
+        self.options = EdgeOptions(self.numbers[0], degree)
+        self.size = self.options.basis_count(0)
+
+    @staticmethod
+    def scales_by_frequency(frequencies: Tensor, linear: int) -> Tensor:
+        """Starting sizes with which values and gradients keep their size through a deep stack.
+
+        Function `linear` is close to x near 0, and gets the variance `1 / in_features`. The others
+        have slopes of about their frequency, so they start small, and fall with its square.
+        """
+        scales = 0.25 / frequencies.clamp(min=1).square()
+        scales[linear] = 3**0.5
+        return scales
