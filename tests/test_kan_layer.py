@@ -20,10 +20,11 @@ def test_the_state_has_the_documented_shapes():
         "spline_scale": (2, 7),
         "base_weight": (2, 7),
         "bias": (7,),
+        "_extra_state": (512,),
     }
     torch.testing.assert_close(state["knots"][1], torch.linspace(-2, 2, 9))
     bare = kk.FusedKANLayer(2, 7, bias=False, base_activation=None)
-    assert set(bare.state_dict()) == {"knots", "coefficients", "spline_scale"}
+    assert set(bare.state_dict()) == {"knots", "coefficients", "spline_scale", "_extra_state"}
 
 
 @pytest.mark.parametrize("kind", [kk.FusedKANLayer, kk.GroupKANLayer])

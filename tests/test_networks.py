@@ -104,9 +104,7 @@ def test_the_classic_fit_is_the_least_squares_read_out():
     data = kk.create_dataset(bump, 2, seed=0, dtype=torch.float64)
     model = kk.RBFN([2, 40, 1], dtype=torch.float64)
     history = model.fit(data, ridge=0)
-    features = np.c_[
-        model.layers[0](model.standardised(data["train_input"])).detach(), np.ones(1000)
-    ]
+    features = np.c_[model.layers[0](model.normalise(data["train_input"])).detach(), np.ones(1000)]
     residual = np.linalg.lstsq(features, data["train_label"].numpy())[1]
     assert history["train_loss"] == pytest.approx([(residual[0] / 1000) ** 0.5], rel=1e-3)
     assert history["test_loss"][0] < 5e-3
@@ -176,24 +174,6 @@ def test_a_float32_network_keeps_the_digits_of_timestamps(kind):
         seconds + 1.7e9, np.sin(seconds / 200), steps=5, progress=False
     )
     assert history["train_loss"][-1] < 0.01
-
-
-@pytest.mark.parametrize("kind", [kk.KAN, kk.FastKAN, kk.RBFN])
-def test_stray_values_are_named_but_rare_flags_and_long_tails_are_fitted(kind):
-    rng = np.random.default_rng(0)
-    table = pd.DataFrame(
-        {
-            "flag": rng.random(200) < 0.02,
-            "price": rng.lognormal(10, 2, 200),
-            "age": rng.uniform(20, 80, 200),
-        }
-    )
-    model = kind([3, 2, 1], seed=0)
-    with pytest.raises(ValueError, match="column 'age' holds -9999"):
-        model.fit(
-            table.assign(age=table.age.where(table.index > 2, -9999)), table.age, progress=False
-        )
-    assert np.isfinite(model.fit(table, table.age, steps=1, progress=False)["train_loss"][-1])
 
 
 def test_a_later_fit_reads_a_dictionary_of_data_frames_by_name():

@@ -9,9 +9,14 @@ _PAIRS_AT_ONCE = 1 << 22
 _STEPS = 20
 
 
+def rows_for_centres(count: int) -> int:
+    """How many rows k-means looks at."""
+    return max(_LEAST_ROWS, _ROWS_PER_CENTRE * count)
+
+
 def kmeans(rows: Tensor, count: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
     """`count` centres, and the mean squared distance from a row to its nearest one."""
-    limit = max(_LEAST_ROWS, _ROWS_PER_CENTRE * count)
+    limit = rows_for_centres(count)
     rows = rows[torch.randperm(len(rows), generator=generator, device="cpu")[:limit]]
     centres = _spread_out(rows[: max(_LEAST_ROWS, 4 * count)], count, generator)
     previous = None

@@ -1,14 +1,12 @@
 """Seeded random choices, and the rows that a layer adapts itself to."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kan_kernels.bases.arguments import positive_int
 from kan_kernels.bases.options import compute_dtype
-from kan_kernels.data.checks import positive_int
-from kan_kernels.data.tables import as_tensor
+from kan_kernels.data.tables import Table, as_tensor
 from kan_kernels.functional.arguments import check_width
 
 SAMPLE_ROWS = 2048  # enough to score, prune and plot a model by
@@ -22,16 +20,23 @@ def seeded(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(positive_int("seed", seed, 0) % 2**63)
 
 
-def bounded_rows(x: Tensor, limit: int = SAMPLE_ROWS) -> Tensor:
-    """The indices of at most `limit` rows: the columns' extremes, and a fixed random choice."""
+def bounded_rows(x: Tensor, limit: int = SAMPLE_ROWS, priority: Tensor | None = None) -> Tensor:
+    """The indices of at most `limit` rows: the columns' extremes, and a fixed random choice.
+
+    `priority` may give each row's random number from 0 to 1.
+    """
     if len(x) <= limit:
         return torch.arange(len(x), device=x.device)
-    priority = torch.rand(len(x), generator=seeded(0), dtype=torch.float32).to(x.device)
+    if priority is None:
+        priority = torch.rand(len(x), generator=seeded(0), dtype=torch.float32, device="cpu")
+    priority = priority.to(x.device, copy=True)
     priority[torch.stack([x.argmin(0), x.argmax(0)], 1).flatten()[: limit // 8]] = 2
     return priority.topk(limit).indices.sort().values
 
 
-def sample_rows(x: Any, in_features: int, weights: Tensor, process_group: Any = None) -> Tensor:
+def sample_rows(
+    x: Table, in_features: int, weights: Tensor, process_group: "dist.ProcessGroup | None" = None
+) -> Tensor:
     """`(..., in)` data as finite `(rows, in)` beside `weights`; with a group, every rank's rows."""
     x = as_tensor("x", x).detach()
     check_width(x, in_features)
@@ -46,7 +51,7 @@ def sample_rows(x: Any, in_features: int, weights: Tensor, process_group: Any = 
     return rows
 
 
-def _gather(rows: Tensor, process_group: Any) -> Tensor:
+def _gather(rows: Tensor, process_group: "dist.ProcessGroup") -> Tensor:
     def from_all(tensor: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(process_group))]
         dist.all_gather(parts, tensor, group=process_group)

@@ -145,7 +145,7 @@ def _build(config: dict[str, Any], state: dict[str, Tensor]) -> KAN:
         _copy_splines(block, state, level)
         if config["symbolic_enabled"]:
             _copy_symbolic(block, state, level, config[f"symbolic.funs_name.{level}"])
-    model.is_untrained = False
+    model.is_fitted = True
     return model
 
 
@@ -167,7 +167,9 @@ def _copy_splines(block: KANBlock, state: dict[str, Tensor], level: int) -> None
         "base_weight": state[prefix + "scale_base"] * weight,
         "bias": state[f"subnode_bias_{level}"] * shares,
     }
-    splines.load_state_dict({name: own[name] for name in splines.state_dict()})
+    splines.load_state_dict(
+        {name: value for name, value in own.items() if getattr(splines, name) is not None}
+    )
     for name, parameter in splines.named_parameters():
         if name in _TRAINABLE:
             parameter.requires_grad_(state[prefix + _TRAINABLE[name]].requires_grad)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kan_kernels.layers.rbf import FusedRBFLayer
+from kan_kernels.layers.state import StatefulModule
 
 
 class GaussianMachine(nn.Module):
@@ -20,8 +21,10 @@ class GaussianMachine(nn.Module):
         return self.rbf.read_out(input, self.read_out).squeeze(-1)
 
 
-class PolynomialMachine(nn.Module):
+class PolynomialMachine(StatefulModule):
     """`Σ_s weight[s] · (gamma x · support[s] + coef0)^degree + bias`: `(..., in) -> (...)`."""
+
+    options = ("degree",)
 
     def __init__(self, products: nn.Linear, degree: int, read_out: nn.Linear) -> None:
         super().__init__()
@@ -63,7 +66,7 @@ def from_sklearn(svm: Any) -> nn.Module:
         return LinearMachine(_linear(weights @ support, bias))
     if svm.kernel == "poly":
         products = _linear(gamma * support, support.new_full((len(support),), svm.coef0))
-        return PolynomialMachine(products, svm.degree, _linear(weights, bias))
+        return PolynomialMachine(products, int(svm.degree), _linear(weights, bias))
     rbf = FusedRBFLayer(support.shape[1], len(support), "meta", torch.float64)
     log_sigmas = support.new_full((len(support),), -math.log(gamma) if gamma else math.inf)
     rbf.load_state_dict({"centres": support, "log_sigmas": log_sigmas}, assign=True)

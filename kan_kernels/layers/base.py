@@ -1,21 +1,21 @@
 """What every layer needs in order to stand where an `nn.Linear` stood."""
 
-import operator
-from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch import nn
 
-from kan_kernels.data.checks import positive_int
+from kan_kernels.bases.arguments import positive_int
+from kan_kernels.compat import own_parameters
 from kan_kernels.functional.arguments import FLOAT_DTYPES
+from kan_kernels.layers.state import StatefulModule
 
 Device = torch.device | str | int | None
+Generator = torch.Generator | None
 
 
-class FusedLayer(nn.Module):
-    """Keeps its buffers, which hold grids, in at least float32, and loads all or nothing."""
+class FusedLayer(StatefulModule):
+    """A map from `(..., in_features)` to `(..., out_features)`. See `StatefulModule` for state."""
 
     def __init__(self, in_features: int, out_features: int, dtype: torch.dtype | None) -> None:
         super().__init__()
@@ -26,42 +26,6 @@ class FusedLayer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
-
-    def tensors(self, names: tuple[str, ...]) -> Sequence[Any]:
-        """These attributes. `nn.Module.__getattr__` alone would take longer than a small kernel."""
-        if not is_compiling():
-            try:
-                return operator.itemgetter(*names)(self._buffers | self._parameters)
-            except KeyError:  # a parametrization, say, has put something else in one's place
-                pass
-        return [getattr(self, name) for name in names]
-
-    def check_buffer(self, name: str, value: Tensor) -> None:
-        """Raise ValueError if a loaded buffer of the right shape cannot be used."""
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        before = dict(self.named_buffers(recurse=False))
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        for name, after in list(self.named_buffers(recurse=False)):
-            if after.dtype in (torch.float16, torch.bfloat16):
-                setattr(self, name, before[name].to(after.device, torch.float32))
-        return self
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # torch copies whichever tensors fit, which would pair one grid with another's weights.
-        for name, own in (*self.named_buffers(), *self.named_parameters()):
-            value = state_dict.get(prefix + name)
-            if not isinstance(value, Tensor):
-                continue
-            if value.shape != own.shape:
-                raise RuntimeError(
-                    f"size mismatch for {prefix}{name}: the checkpoint has shape "
-                    f"{tuple(value.shape)}, but {type(self).__name__}({self.extra_repr()}) has "
-                    f"{tuple(own.shape)}"
-                )
-            if name in self._buffers and not value.is_meta:
-                self.check_buffer(prefix + name, value.to(own.dtype))
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 class NoWeight:
@@ -77,7 +41,7 @@ class NoWeight:
     )
 
     def __init__(self, layer: nn.Module) -> None:
-        self.parameters = layer._parameters  # holding the layer would make a cycle
+        self.parameters = own_parameters(layer)  # holding the layer would make a cycle
 
     def __getattr__(self, name: str) -> Any:
         if name in ("dtype", "device") and self.parameters:  # models read these to cast their input
@@ -85,7 +49,7 @@ class NoWeight:
         raise AttributeError(f"{self._WHY} (it asked for .weight.{name})")
 
     @classmethod
-    def __torch_function__(cls, *arguments: Any, **keywords: Any) -> NoReturn:
+    def __torch_function__(cls, *arguments: object, **keywords: object) -> NoReturn:
         raise TypeError(cls._WHY)
 
 
@@ -101,3 +65,21 @@ nn.modules.module.register_module_module_registration_hook(_stop_fast_path)
 
 def empty_parameter(*shape: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+
+def new_linear(
+    inputs: int, outputs: int, bias: bool, device: Device, dtype: torch.dtype | None
+) -> nn.Linear:
+    """An `nn.Linear` whose weights are unset, so that making it draws no random numbers."""
+    linear = nn.Linear(inputs, outputs, bias, "meta", dtype)
+    for name, meta in list(linear.named_parameters()):
+        setattr(linear, name, empty_parameter(*meta.shape, device=device, dtype=dtype))
+    return linear
+
+
+@torch.no_grad()
+def reset_linear(linear: nn.Linear, generator: Generator) -> None:
+    """Draw the starting values of an `nn.Linear`, from this generator."""
+    bound = linear.in_features**-0.5
+    for parameter in linear.parameters():
+        parameter.uniform_(-bound, bound, generator=generator)

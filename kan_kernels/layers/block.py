@@ -1,33 +1,33 @@
 """One level of a KAN: spline edges, symbolic edges, and the nodes that they feed."""
 
 import copy
+import functools
 import itertools
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kan_kernels.functional.splines import kan_linear
-from kan_kernels.functional.statistics import EdgeStatistics, edge_statistics
-from kan_kernels.layers.base import FusedLayer
+from kan_kernels.functional.statistics import EdgeStatistics
 from kan_kernels.layers.kan import FusedKANLayer
-from kan_kernels.layers.library import SymbolicFunction
+from kan_kernels.layers.library import LIBRARY, SymbolicFunction
+from kan_kernels.layers.scaling import ScaledLayer
+from kan_kernels.layers.state import Facts, Tensors
 from kan_kernels.layers.symbolic import SymbolicEdge, SymbolicEdges
 
 
-class KANBlock(FusedLayer):
-    """`nodes = multiply(gain · splines((x - input_shift) / input_scale) + symbolic(x)) + offset`.
+class KANBlock(ScaledLayer):
+    """`nodes = multiply(gain · splines(normalise(x)) + symbolic(x)) + offset`.
 
     Edges end in sums. The first sums are nodes as they are; each multiplication node then takes
     the product of the next `arities[n]`. `mask` tells which edges have a spline. The shifts and
     scales keep the splines' parameters near 1 whatever the data's units.
     """
 
+    options = ("arities",)
+
     mask: Tensor
-    input_shift: Tensor
-    input_scale: Tensor
     gain: Tensor
     offset: Tensor
 
@@ -39,8 +39,7 @@ class KANBlock(FusedLayer):
         self.arities = tuple(arities)
         like = splines.knots
         self.register_buffer("mask", like.new_ones(inputs, sums, dtype=torch.bool))
-        self.register_buffer("input_shift", like.new_zeros(inputs))
-        self.register_buffer("input_scale", like.new_ones(inputs))
+        self.add_units(like)
         self.register_buffer("gain", like.new_ones(sums))
         self.register_buffer("offset", like.new_zeros(self.out_features))
 
@@ -72,33 +71,51 @@ class KANBlock(FusedLayer):
             active[source, target] |= function.name != "0"
         return active
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.nodes(self.sums(x))
+    @property
+    def trains_splines(self) -> bool:
+        """Whether the coefficients need a gradient, even if torch parametrizes them."""
+        weights = self.splines.named_parameters()
+        return any(weight.requires_grad for name, weight in weights if "coefficients" in name)
 
-    def normalise(self, x: Tensor) -> Tensor:
-        # Shifting first keeps the digits of float64 data that a float32 model could not hold.
-        return ((x - self.input_shift) / self.input_scale).to(self.splines.coefficients.dtype)
+    @property
+    def has_plain_weights(self) -> bool:
+        """Whether the splines' weights are Parameters, so that writing to them has an effect."""
+        splines = self.splines
+        weights = (splines.coefficients, splines.spline_scale, splines.base_weight, splines.bias)
+        return all(weight is None or isinstance(weight, nn.Parameter) for weight in weights)
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        # Reading `coefficients` would run any parametrization of it once more.
+        return self.splines.spline_scale.dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.arities or self.symbolic.edges:
+            return self.nodes(self.sums(x))
+        sums = self.splines(self.normalise(x), mask=self.mask)
+        return _cast(torch.addcmul(self.offset, sums, self.gain), sums.dtype)
 
     def sums(self, x: Tensor) -> Tensor:
-        splines = self.splines
-        sums = kan_linear(self.normalise(x), *self._weights(), splines.bias, **self._options())
+        """`(..., in) -> (..., sums)`: the totals of the edges that end in each sum."""
+        sums = self.splines(self.normalise(x), mask=self.mask)
         dtype = sums.dtype
         sums = sums * self.gain
         if self.symbolic.edges:
             targets = torch.tensor(self.symbolic.targets, device=x.device)
             sums = sums.index_add(-1, targets, self.symbolic(x).to(sums.dtype))
-        return sums.to(dtype)
+        return _cast(sums, dtype)
 
     def nodes(self, sums: Tensor) -> Tensor:
+        """`(..., sums) -> (..., nodes)`: the plain sums, and then the products."""
         if self.arities:
             plain, *groups = sums.split([self.plain_count, *self.arities], -1)
-            products: list[Any] = [math.prod(group.split(1, -1)) for group in groups]
+            products = [functools.reduce(torch.mul, group.split(1, -1)) for group in groups]
             sums = torch.cat([plain, *products], -1)
-        return (sums + self.offset).to(sums.dtype)
+        return _cast(sums + self.offset, sums.dtype)
 
     def spline_statistics(self, x: Tensor) -> EdgeStatistics:
-        """Of the splines alone, before `gain`."""
-        return edge_statistics(self.normalise(x), *self._weights(), **self._options())
+        """Each spline's mean size, mean and spread over the rows of x, before `gain`."""
+        return self.splines.edge_statistics(self.normalise(x), self.mask)
 
     @torch.no_grad()
     def edge_moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,10 +130,15 @@ class KANBlock(FusedLayer):
     @torch.no_grad()
     def edge_values(self, source: int, x: Tensor) -> Tensor:
         """The edges from one input, at its values x, in float64: `(rows,) -> (rows, sums)`."""
-        x = x.double()
-        scaled = (x - self.input_shift[source]) / self.input_scale[source]
-        weights: list[Any] = [w if w is None else w[source, None].double() for w in self._weights()]
-        values = kan_linear(scaled[:, None], *weights, **self._options()) * self.gain
+        x, splines = x.double(), self.splines
+        knots, *weights = (
+            None if weight is None else weight[source, None].double()
+            for weight in splines.edge_weights(self.mask)
+        )
+        values = self.gain * kan_linear(
+            self.units.select([source]).apply(x[:, None]), knots, *weights,  # type: ignore[arg-type]
+            base_activation=splines.base_activation, outside=splines.outside,
+        )  # fmt: skip
         for edge, (a, b, c, d) in self.symbolic.entries():
             if edge.source == source:
                 values[:, edge.target] += c * edge.function.apply(a * x + b) + d
@@ -139,13 +161,18 @@ class KANBlock(FusedLayer):
 
     @torch.no_grad()
     def remove_edges(self, removed: Tensor, means: Tensor) -> None:
-        """Replace the edges that `(in, sums)` marks by their `means`, which go into the bias."""
+        """Replace the edges that `(in, sums)` marks by their `means`, which go into the bias.
+
+        A symbolic edge keeps its row of `affine`, as the function "0", so that an optimiser's
+        Parameters keep their shapes. `SymbolicEdges.drop_removed` drops such rows.
+        """
         assert self.splines.bias is not None
         self.splines.bias.add_(means.where(removed, 0).sum(0) / self.gain)
         self.mask &= ~removed
-        self.symbolic.assign(
-            entry for entry in self.symbolic.entries() if not removed[entry[0][:2]]
-        )
+        for index, (edge, affine) in enumerate(self.symbolic.entries()):
+            if removed[edge.source, edge.target]:
+                self.symbolic.edges[index] = edge._replace(function=LIBRARY["0"])
+                affine.zero_()
 
     @torch.no_grad()
     def subset(self, inputs: list[int], nodes: list[int]) -> "KANBlock":
@@ -161,7 +188,7 @@ class KANBlock(FusedLayer):
         arities = [len(factors[node]) for node in nodes if node >= self.plain_count]
         block = KANBlock(splines, arities)
         block.mask = self.mask[inputs][:, sums].contiguous()
-        block.input_shift, block.input_scale = self.input_shift[inputs], self.input_scale[inputs]
+        block.set_units(self.units.select(inputs))
         block.gain, block.offset = self.gain[sums], self.offset[nodes]
         block.symbolic = copy.deepcopy(self.symbolic)
         block.symbolic.assign(
@@ -171,13 +198,29 @@ class KANBlock(FusedLayer):
         )
         return block.train(self.training)
 
-    def _weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        splines, mask = self.splines, self.mask
-        base = None if splines.base_weight is None else splines.base_weight * mask
-        return splines.knots, splines.coefficients, splines.spline_scale * mask, base
+    def facts(self) -> Facts:
+        return {**super().facts(), "symbolic": self.symbolic.describe()}
 
-    def _options(self) -> dict[str, Any]:
-        return {"base_activation": self.splines.base_activation, "outside": self.splines.outside}
+    def check_facts(self, facts: Facts, tensors: Tensors) -> None:
+        super().check_facts(facts, tensors)
+        places = [(edge.source, edge.target) for edge in self.symbolic.resolve(facts["symbolic"])]
+        inside = all(i in range(self.in_features) and j in range(self.sum_count) for i, j in places)
+        if not inside or places != sorted(set(places)):
+            raise ValueError(f"the symbolic edges {places} do not fit their layer")
+        affine = tensors.get("symbolic.affine")
+        if affine is not None and affine.shape != (len(places), 4):
+            raise RuntimeError(
+                f"size mismatch for symbolic.affine: the checkpoint has shape "
+                f"{tuple(affine.shape)}, but the layer has {len(places)} symbolic edges"
+            )
+
+    def restore(self, facts: Facts, tensors: Tensors) -> None:
+        super().restore(facts, tensors)
+        self.symbolic.resize(self.symbolic.resolve(facts["symbolic"]), self.splines.spline_scale)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", arities={self.arities}" if self.arities else "")
+
+
+def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values if values.dtype is dtype else values.to(dtype)

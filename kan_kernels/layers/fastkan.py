@@ -1,17 +1,15 @@
 """The FastKAN layer."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
+from kan_kernels.bases.arguments import finite_range, positive_int
+from kan_kernels.bases.bspline import even_knots
 from kan_kernels.bases.options import compute_dtype
-from kan_kernels.data.checks import finite_range, positive_int
 from kan_kernels.functional.activations import Activation, activate, check_activation
 from kan_kernels.functional.arguments import check_input, map_rows
 from kan_kernels.functional.gaussians import gaussian_linear
-from kan_kernels.layers.base import Device, FusedLayer, empty_parameter
-from kan_kernels.layers.knots import even_knots
+from kan_kernels.layers.base import Device, FusedLayer, Generator, empty_parameter
 
 _LEAST_NORMALISED_INPUTS = 4  # LayerNorm takes away two degrees of freedom
 
@@ -23,8 +21,16 @@ class FusedFastKANLayer(FusedLayer):
     `y[o] = bias[o] + Σ_i base_weight[i,o] · base_activation(x[i])
                     + Σ_i Σ_g coefficients[i,g,o] · exp(-((z[i] - centres[g]) / h)²)`.
 
-    `layernorm` is True, False, or "auto", which leaves it out below four inputs.
+    Args:
+        layernorm: True, False, or "auto", which leaves it out below four inputs.
+        base_activation, generator: as for `FusedKANLayer`.
+
+    Example:
+        >>> FusedFastKANLayer(8, 2, num_grids=5)(torch.rand(10, 8)).shape
+        torch.Size([10, 2])
     """
+
+    options = ("base_activation",)
 
     centres: Tensor
     base_weight: nn.Parameter | None
@@ -42,6 +48,7 @@ class FusedFastKANLayer(FusedLayer):
         grid_range: tuple[float, float] = (-2.0, 2.0),
         layernorm: bool | str = "auto",
         base_activation: Activation = "silu",
+        generator: Generator = None,
     ) -> None:
         super().__init__(in_features, out_features, dtype)
         self.num_grids = positive_int("num_grids", num_grids, least=2)
@@ -69,31 +76,35 @@ class FusedFastKANLayer(FusedLayer):
         self.register_buffer(
             "centres", torch.empty(self.num_grids, device=device, dtype=centres_dtype)
         )
-        self.reset_parameters()
+        self.reset_parameters(generator)
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, generator: Generator = None) -> None:
         self.centres.copy_(
             even_knots(self.num_grids - 1, 0, self.grid_range, self.centres.dtype)[0]
         )
         if self.layernorm is not None:
             self.layernorm.reset_parameters()
         bound = self.in_features**-0.5
-        self.coefficients.uniform_(-bound / 2, bound / 2)
+        self.coefficients.uniform_(-bound / 2, bound / 2, generator=generator)
         for parameter in (self.base_weight, self.bias):
             if parameter is not None:
-                parameter.uniform_(-bound, bound)
+                parameter.uniform_(-bound, bound, generator=generator)
 
     def forward(self, input: Tensor) -> Tensor:
-        tensors = self.tensors(("centres", "coefficients", "bias", "base_weight"))
-        if (layernorm := self.layernorm) is None:
-            return gaussian_linear(input, *tensors, base_activation=self.base_activation)
-        check_input(input, self.in_features, tensors[1])
-        return map_rows(self._normalised_rows, input, (layernorm, *tensors))
+        if self.layernorm is None:
+            return gaussian_linear(
+                input, self.centres, self.coefficients, self.bias, self.base_weight,
+                base_activation=self.base_activation,
+            )  # fmt: skip
+        coefficients = self.coefficients
+        check_input(input, self.in_features, coefficients)
+        return map_rows(self._normalised_rows, input, (self.layernorm, coefficients))
 
-    def _normalised_rows(self, x: Tensor, layernorm: nn.Module, *tensors: Any) -> Tensor:
+    def _normalised_rows(self, x: Tensor, layernorm: nn.Module, coefficients: Tensor) -> Tensor:
         """The two branches read different inputs here, so the base branch is a product apart."""
-        y, base_weight = gaussian_linear(layernorm(x), *tensors[:3]), tensors[3]
+        y = gaussian_linear(layernorm(x), self.centres, coefficients, self.bias)
+        base_weight = self.base_weight
         return y if base_weight is None else y.addmm(activate(self.base_activation, x), base_weight)
 
     def check_buffer(self, name: str, value: Tensor) -> None:

@@ -1,13 +1,13 @@
 """The group KAN layer."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from kan_kernels.data.checks import positive_int
+from kan_kernels.bases.arguments import positive_int
 from kan_kernels.functional.activations import Activation
 from kan_kernels.functional.arguments import check_input
 from kan_kernels.functional.groups import group_spline
-from kan_kernels.layers.base import Device
+from kan_kernels.layers.base import Device, Generator, new_linear, reset_linear
 from kan_kernels.layers.spline import SplineLayer
 
 
@@ -15,8 +15,14 @@ class GroupKANLayer(SplineLayer):
     """A learnable activation for each of `groups` runs of inputs, and then an `nn.Linear`.
 
     It has about as many parameters as the Linear alone, for models too wide for a spline per edge.
-    With fewer inputs than `groups`, each input is its own group. The other options are
-    `FusedKANLayer`'s.
+
+    Args:
+        groups: how many activations there are. With fewer inputs, each input has its own. The other
+            options are those of `FusedKANLayer`.
+
+    Example:
+        >>> GroupKANLayer(64, 16, groups=4)(torch.rand(10, 64)).shape
+        torch.Size([10, 16])
     """
 
     def __init__(
@@ -33,6 +39,7 @@ class GroupKANLayer(SplineLayer):
         grid_range: tuple[float, float] = (-1.0, 1.0),
         base_activation: Activation = "silu",
         outside: str = "linear",
+        generator: Generator = None,
     ) -> None:
         super().__init__(
             in_features,
@@ -47,29 +54,30 @@ class GroupKANLayer(SplineLayer):
         self.groups = min(positive_int("groups", groups), self.in_features)
         self.add_splines(self.groups, (), device, dtype)
         self.add_base_weight()
-        self.linear = nn.Linear(self.in_features, self.out_features, bias, device, dtype)
-        self.reset_parameters()
+        self.linear = new_linear(self.in_features, self.out_features, bias, device, dtype)
+        self.reset_parameters(generator)
 
     @property
     def bias(self) -> Tensor | None:
         return self.linear.bias
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, generator: Generator = None) -> None:
         """Each activation starts near the base activation, or the identity without one."""
-        self.reset_splines(1)
+        self.reset_splines(1, generator)
         if self.base_weight is None:
             self.coefficients.add_(self.straight_line())
         else:
             self.base_weight.fill_(self.base_gain())
-        self.linear.reset_parameters()
+        reset_linear(self.linear, generator)
 
     def forward(self, input: Tensor) -> Tensor:
-        splines = self.tensors(("knots", "coefficients", "base_weight"))
-        check_input(input, self.in_features, splines[1])
+        coefficients = self.coefficients
+        check_input(input, self.in_features, coefficients)
         values = group_spline(
-            input, *splines, base_activation=self.base_activation, outside=self.outside
-        )
+            input, self.knots, coefficients, self.base_weight,
+            base_activation=self.base_activation, outside=self.outside,
+        )  # fmt: skip
         return self.linear(values)
 
     def extra_repr(self) -> str:

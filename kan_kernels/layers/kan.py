@@ -7,17 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from kan_kernels.data.checks import positive_int
+from kan_kernels.bases.arguments import positive_int
 from kan_kernels.data.sampling import sample_rows
+from kan_kernels.data.tables import Table
 from kan_kernels.functional.activations import Activation
 from kan_kernels.functional.splines import kan_linear
 from kan_kernels.functional.statistics import EdgeStatistics, edge_statistics, sparsity_penalty
-from kan_kernels.layers.base import Device, empty_parameter
+from kan_kernels.layers.base import Device, Generator, empty_parameter
 from kan_kernels.layers.knots import data_knots, subdivided_knots
 from kan_kernels.layers.refit import refit
 from kan_kernels.layers.spline import SplineLayer
-
-_TENSORS = ("knots", "coefficients", "spline_scale", "base_weight", "bias")
 
 
 class FusedKANLayer(SplineLayer):
@@ -33,6 +32,11 @@ class FusedKANLayer(SplineLayer):
             branch.
         outside: beyond the grid, "linear" continues each spline's tangent, and "taper" fades it to
             zero over k more intervals.
+        generator: draws the starting weights in place of torch's global generator.
+
+    Example:
+        >>> FusedKANLayer(3, 2, grid_size=8)(torch.rand(10, 3)).shape
+        torch.Size([10, 2])
     """
 
     bias: nn.Parameter | None
@@ -50,6 +54,7 @@ class FusedKANLayer(SplineLayer):
         grid_range: tuple[float, float] = (-1.0, 1.0),
         base_activation: Activation = "silu",
         outside: str = "linear",
+        generator: Generator = None,
     ) -> None:
         super().__init__(
             in_features,
@@ -66,34 +71,46 @@ class FusedKANLayer(SplineLayer):
         self.add_base_weight()
         own_bias = empty_parameter(self.out_features, device=device, dtype=dtype) if bias else None
         self.register_parameter("bias", own_bias)
-        self.reset_parameters()
+        self.reset_parameters(generator)
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, generator: Generator = None) -> None:
         """Even knots over `grid_range`, and outputs about as large as a new `nn.Linear`'s."""
         bound = self.in_features**-0.5
-        self.reset_splines(bound)
+        self.reset_splines(bound, generator)
         self.spline_scale.fill_(1)
         if self.base_weight is not None:
-            self.base_weight.uniform_(-self.base_gain() * bound, self.base_gain() * bound)
+            reach = self.base_gain() * bound
+            self.base_weight.uniform_(-reach, reach, generator=generator)
         else:  # the splines start as random straight lines instead
-            slopes = torch.empty_like(self.spline_scale).uniform_(-bound, bound)
+            slopes = torch.empty_like(self.spline_scale).uniform_(
+                -bound, bound, generator=generator
+            )
             self.coefficients.add_(self.straight_line()[:, None] * slopes[:, None])
         if self.bias is not None:
-            self.bias.uniform_(-bound, bound)
+            self.bias.uniform_(-bound, bound, generator=generator)
 
-    def forward(self, input: Tensor) -> Tensor:
-        knots, coefficients, scale, base_weight, bias = self.tensors(_TENSORS)
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`(..., in) -> (..., out)`. An `(in, out)` boolean `mask` keeps only those edges."""
         return kan_linear(
-            input, knots, coefficients, scale, base_weight, bias,
+            input, *self.edge_weights(mask), self.bias,
             base_activation=self.base_activation, outside=self.outside,
         )  # fmt: skip
 
-    def edge_statistics(self, x: Tensor) -> EdgeStatistics:
+    def edge_weights(
+        self, mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The knots, coefficients, spline scales and base weights, zero where `mask` is off."""
+        scale: Tensor = self.spline_scale
+        base_weight: Tensor | None = self.base_weight
+        if mask is not None:
+            scale, base_weight = scale * mask, None if base_weight is None else base_weight * mask
+        return self.knots, self.coefficients, scale, base_weight
+
+    def edge_statistics(self, x: Tensor, mask: Tensor | None = None) -> EdgeStatistics:
         """The mean of |φ|, and the mean and spread of φ, for every edge over the rows of x."""
-        weights = (self.knots, self.coefficients, self.spline_scale, self.base_weight)
         return edge_statistics(
-            x, *weights, base_activation=self.base_activation, outside=self.outside
+            x, *self.edge_weights(mask), base_activation=self.base_activation, outside=self.outside
         )
 
     def sparsity_penalty(
@@ -103,7 +120,7 @@ class FusedKANLayer(SplineLayer):
         return sparsity_penalty(self.edge_statistics(x).mean_abs, lamb_l1, lamb_entropy)
 
     @torch.no_grad()
-    def update_grid(self, x: Any, process_group: Any = None) -> None:
+    def update_grid(self, x: Table, process_group: "dist.ProcessGroup | None" = None) -> None:
         """Move the knots to the data `x` of shape `(..., in)`, and keep the function on it.
 
         The parameters stay the same objects, so optimisers go on working. With a `process_group`,
@@ -119,7 +136,7 @@ class FusedKANLayer(SplineLayer):
         self.coefficients.copy_(_sharded_like(self.coefficients, coefficients))
         self.knots.copy_(knots)
 
-    def refine(self, grid_size: int, x: Any = None) -> "FusedKANLayer":
+    def refine(self, grid_size: int, x: Table | None = None) -> "FusedKANLayer":
         """A new layer with `grid_size` intervals over the same range, and the same function.
 
         That is exact when `grid_size` is a multiple of this layer's. Otherwise it is the closest
@@ -130,7 +147,7 @@ class FusedKANLayer(SplineLayer):
         knots = subdivided_knots(self.knots.detach(), grid_size, self.spline_order, keep_margins)
         return self.with_knots(knots, x)
 
-    def with_knots(self, knots: Tensor, x: Any = None) -> "FusedKANLayer":
+    def with_knots(self, knots: Tensor, x: Table | None = None) -> "FusedKANLayer":
         """A new layer on `(in, G + 2k + 1)` knots that matches this one at `x`, or on its grid."""
         degree = self.spline_order
         if knots.dim() != 2 or len(knots) != self.in_features or knots.shape[1] < 2 * degree + 2:

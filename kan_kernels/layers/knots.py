@@ -4,19 +4,6 @@ import torch
 from torch import Tensor
 
 
-def even_knots(
-    grid_size: int, degree: int, grid_range: tuple[float, float], dtype: torch.dtype
-) -> Tensor:
-    """One row of evenly spaced knots, on the CPU."""
-    low, high = grid_range
-    steps = torch.arange(-degree, grid_size + degree + 1, dtype=torch.float64, device="cpu")
-    share = steps / grid_size
-    knots = (low * (1 - share) + high * share).to(dtype)
-    if not (knots.isfinite().all() and (knots.diff() > 0).all()):
-        raise ValueError(f"{dtype} cannot split grid_range {grid_range} into {grid_size} intervals")
-    return knots.unsqueeze(0)
-
-
 def data_knots(x: Tensor, grid_size: int, degree: int, dtype: torch.dtype) -> Tensor:
     """Knots that span each column of `(rows, in)` data.
 

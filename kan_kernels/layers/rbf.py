@@ -1,15 +1,18 @@
 """The RBF layer."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kan_kernels.compat import has_global_hooks, has_own_hooks
 from kan_kernels.data.kmeans import kmeans, squared_spacing
 from kan_kernels.data.sampling import sample_rows
+from kan_kernels.data.tables import Table
 from kan_kernels.functional.radial import rbf, rbf_linear, rbf_options
-from kan_kernels.layers.base import Device, FusedLayer, empty_parameter
+from kan_kernels.layers.base import Device, FusedLayer, Generator, empty_parameter
+
+_SMALL_ACTIVATIONS = 1 << 16  # so few cost no memory worth saving
 
 
 class FusedRBFLayer(FusedLayer):
@@ -17,8 +20,17 @@ class FusedRBFLayer(FusedLayer):
 
     With `d[o] = Σ_i (x[i] - centres[o,i])² / exp(log_sigmas[o])`, the `kernel` "gaussian" gives
     `exp(-d)`, "inverse_quadratic" `1 / (1 + d)`, and "inverse_multiquadric" `1 / sqrt(1 + d)`.
-    `per_dimension_sigma` gives each centre a width per input: `log_sigmas[o,i]`.
+
+    Args:
+        per_dimension_sigma: whether each centre has a width per input, `log_sigmas[o,i]`.
+        generator: draws the starting centres in place of torch's global generator.
+
+    Example:
+        >>> FusedRBFLayer(2, 50)(torch.randn(10, 2)).shape
+        torch.Size([10, 50])
     """
+
+    options = ("kernel",)
 
     def __init__(
         self,
@@ -29,6 +41,7 @@ class FusedRBFLayer(FusedLayer):
         *,
         kernel: str = "gaussian",
         per_dimension_sigma: bool = False,
+        generator: Generator = None,
     ) -> None:
         if isinstance(device, bool):
             raise TypeError("FusedRBFLayer has no bias: its third argument is the device")
@@ -39,26 +52,36 @@ class FusedRBFLayer(FusedLayer):
         self.centres = empty_parameter(*shape, device=device, dtype=dtype)
         sigmas = shape if per_dimension_sigma else shape[:1]
         self.log_sigmas = empty_parameter(*sigmas, device=device, dtype=dtype)
-        self.reset_parameters()
+        self.reset_parameters(generator)
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, generator: Generator = None) -> None:
         """For standard-normal inputs: centres among them, and widths that reach the next centre."""
-        self.centres.normal_()
+        self.centres.normal_(generator=generator)
         # Two points lie 2 * in_features apart, squared; the nearest of many centres is closer.
         crowding = self.out_features ** (-1 / self.in_features)
         self.log_sigmas.fill_(math.log(2 * self.in_features * crowding))
 
     def forward(self, input: Tensor) -> Tensor:
-        return rbf(input, *self.tensors(("centres", "log_sigmas")), kernel=self.kernel)
+        return rbf(input, self.centres, self.log_sigmas, kernel=self.kernel)
 
-    def read_out(self, input: Tensor, linear: nn.Linear) -> Tensor:
-        """`linear(self(input))`, without a batch x centres tensor in either direction."""
+    def read_out(self, input: Tensor, linear: nn.Module) -> Tensor:
+        """`linear(self(input))`, without a large batch × centres tensor in either direction.
+
+        That tensor is made after all if a hook or a subclass of either module might need it.
+        """
+        # Compiled code cannot branch on a batch size that may vary.
+        large = torch.compiler.is_compiling() or (
+            input.numel() // self.in_features * self.out_features > _SMALL_ACTIVATIONS
+        )
+        if not (large and _is_plain(self, FusedRBFLayer) and _is_plain(linear, nn.Linear)):
+            return linear(self(input))
+        assert isinstance(linear, nn.Linear)
         weights = (self.centres, self.log_sigmas, linear.weight, linear.bias)
         return rbf_linear(input, *weights, kernel=self.kernel)
 
     @torch.no_grad()
-    def init_from_data(self, x: Any, seed: int | None = None) -> None:
+    def init_from_data(self, x: Table, seed: int | None = None) -> None:
         """Put the centres on `(..., in)` data by k-means, with widths from their spacing.
 
         With a width per input, distances are taken in units of each column's spread. With fewer
@@ -82,3 +105,9 @@ class FusedRBFLayer(FusedLayer):
             f"{super().extra_repr()}, kernel={self.kernel!r}, "
             f"per_dimension_sigma={self.log_sigmas.dim() == 2}"
         )
+
+
+def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling the module would run `kind.forward` and nothing else."""
+    overridden = type(module).forward is not kind.forward or "forward" in vars(module)
+    return not (overridden or has_own_hooks(module) or has_global_hooks())

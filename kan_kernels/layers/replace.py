@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from kan_kernels.compat import has_own_hooks
 from kan_kernels.layers.base import NoWeight
 from kan_kernels.layers.kan import FusedKANLayer
 
@@ -78,8 +79,8 @@ def _selects(where: Any, name: str, linear: nn.Linear) -> bool:
 def _reason_to_keep(linear: nn.Linear, owners: dict[nn.Parameter, list[str]]) -> str | None:
     if type(linear) is not nn.Linear:
         return f"{type(linear).__name__} is a subclass, which may compute something else"
-    if linear._forward_hooks or linear._forward_pre_hooks:
-        return "it has forward hooks"
+    if has_own_hooks(linear):
+        return "it has forward hooks or backward hooks"
     for parameter in linear.parameters():
         if len(owners[parameter]) > 1:
             return f"{' and '.join(owners[parameter])} have tied weights"

@@ -3,17 +3,21 @@
 import torch
 from torch import Tensor, nn
 
-from kan_kernels.bases.bspline import basis_kind, check_spline_order
+from kan_kernels.bases.arguments import finite_range, positive_int
+from kan_kernels.bases.bspline import basis_kind, check_spline_order, even_knots
 from kan_kernels.bases.options import compute_dtype
-from kan_kernels.data.checks import finite_range, positive_int
 from kan_kernels.functional.activations import Activation, check_activation
-from kan_kernels.layers.base import Device, FusedLayer, empty_parameter
-from kan_kernels.layers.knots import check_knots, even_knots
+from kan_kernels.layers.base import Device, FusedLayer, Generator, empty_parameter
+from kan_kernels.layers.knots import check_knots
 
 _RECTIFIER_GAIN = 1.6  # SiLU, ReLU, GELU and tanh all shrink a standard normal by about this
 
 
 class SplineLayer(FusedLayer):
+    """A layer with `knots`, spline `coefficients` and an optional base branch."""
+
+    options = ("base_activation", "outside")
+
     knots: Tensor
     base_weight: nn.Parameter | None
 
@@ -56,13 +60,13 @@ class SplineLayer(FusedLayer):
         has_base = self.base_activation is not None
         self.register_parameter("base_weight", self.per_spline() if has_base else None)
 
-    def reset_splines(self, size: float) -> None:
+    def reset_splines(self, size: float, generator: Generator = None) -> None:
         """Even knots, and noise that is small beside `size`, in its slope outside the grid too."""
         self.knots.copy_(
             even_knots(self.grid_size, self.spline_order, self.grid_range, self.knots.dtype)
         )
         noise = 0.25 * size / self.grid_size
-        self.coefficients.uniform_(-noise, noise)
+        self.coefficients.uniform_(-noise, noise, generator=generator)
 
     def straight_line(self) -> Tensor:
         """The coefficients of the line from -1 to 1 across an even grid."""

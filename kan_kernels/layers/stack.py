@@ -1,17 +1,16 @@
 """A sequence of blocks: what the workflow's functions work on."""
 
 import copy
-import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from kan_kernels.data.tables import as_tensor
-from kan_kernels.functional.arguments import check_width
+from kan_kernels.data.tables import Table
 from kan_kernels.layers.block import KANBlock
+from kan_kernels.layers.model import Model
+from kan_kernels.layers.state import Facts, Tensors
 
 
 class Sample(NamedTuple):
@@ -22,7 +21,7 @@ class Sample(NamedTuple):
     classes: bool = False  # y holds each class's probability
 
 
-class KANStack(nn.Module):
+class KANStack(Model):
     """Blocks applied in turn to the columns `input_id` of x.
 
     `sample` goes with a copy of the model, but never into a pickle or a state dict.
@@ -33,12 +32,9 @@ class KANStack(nn.Module):
         self.layers = nn.ModuleList(blocks)
         self.in_features = self.blocks[0].in_features
         self.input_id = list(range(self.in_features))
-        self.feature_names: list[str] | None = None
         self.seed = seed
-        self.fit_count = 0
         self.sample: Sample | None = None
-        self.prune_report: Any = None
-        self._initial_checksum: float | None = None
+        self.prune_report: object = None
 
     @property
     def blocks(self) -> list[KANBlock]:
@@ -52,26 +48,16 @@ class KANStack(nn.Module):
     def edge_count(self) -> int:
         return sum(int(block.active.sum()) for block in self.blocks)
 
-    @property
-    def device(self) -> torch.device:
-        return self.blocks[0].splines.coefficients.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.blocks[0].splines.coefficients.dtype
-
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: Table) -> Tensor:
         """`(..., in) -> (..., out)`, in the model's dtype. Arrays and data frames work too."""
         hidden = self.used_columns(x)
         for block in self.layers:
             hidden = block(hidden)
         return hidden
 
-    def used_columns(self, x: Any) -> Tensor:
-        if not isinstance(x, Tensor):
-            x = as_tensor("x", x, self.feature_names).to(self.device)
-        check_width(x, self.in_features)
-        columns = x if x.is_floating_point() else x.double()
+    def used_columns(self, x: Table) -> Tensor:
+        """The columns of `(..., in)` inputs that the first block reads."""
+        columns = self.read(x)
         uses_all = self.input_id == list(range(self.in_features))
         return columns if uses_all else columns[..., self.input_id]
 
@@ -90,34 +76,34 @@ class KANStack(nn.Module):
         return block
 
     @torch.no_grad()
-    def activations(self, x: Any) -> list[Tensor]:
+    def activations(self, x: Table) -> list[Tensor]:
         """The values of every level's nodes, from the inputs in use to the outputs."""
         values = [self.used_columns(x)]
         for block in self.layers:
             values.append(block(values[-1]))
         return values
 
-    @property
-    def is_untrained(self) -> bool:
-        """Whether the weights are still the random ones, which `fit` is free to replace."""
-        initial = self._initial_checksum
-        return initial is not None and math.isclose(self._checksum(), initial, rel_tol=1e-6)
+    def facts(self) -> Facts:
+        return {**super().facts(), "in_features": self.in_features, "input_id": self.input_id}
 
-    @is_untrained.setter
-    def is_untrained(self, untrained: bool) -> None:
-        self._initial_checksum = self._checksum() if untrained else None
+    def check_facts(self, facts: Facts, tensors: Tensors) -> None:
+        super().check_facts(facts, tensors)
+        columns, count = facts["input_id"], self.blocks[0].in_features
+        inside = {column for column in columns if column in range(facts["in_features"])}
+        if not len(inside) == len(columns) == count:
+            raise RuntimeError(
+                f"size mismatch for input_id: the checkpoint reads the columns {columns} of "
+                f"{facts['in_features']}, but the first layer has {count} inputs"
+            )
 
-    @contextmanager
-    def not_training(self) -> Iterator[None]:
-        """Changes to the weights made in this context leave an untrained model untrained."""
-        untrained = self.is_untrained
-        yield
-        self.is_untrained = untrained
+    def restore(self, facts: Facts, tensors: Tensors) -> None:
+        if (facts["in_features"], facts["feature_names"]) != (self.in_features, self.feature_names):
+            self.sample = None  # its rows are from another table
+        super().restore(facts, tensors)
+        self.in_features, self.input_id = facts["in_features"], facts["input_id"]
 
-    @torch.no_grad()
-    def _checksum(self) -> float:
-        weights = (weight for block in self.blocks for weight in block.splines.parameters())
-        return sum(float(weight.abs().sum(dtype=torch.float64)) for weight in weights)
+    def upgrade_pickle(self) -> None:
+        self.is_fitted = vars(self).pop("_initial_checksum") is None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "sample": None}

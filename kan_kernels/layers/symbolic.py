@@ -6,7 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kan_kernels.layers.library import SymbolicFunction
+from kan_kernels.layers.library import BUILT_IN_NAMES, LIBRARY, SymbolicFunction
+from kan_kernels.layers.state import ResizableModule, fingerprint, same_fingerprint
+
+SavedEdge = tuple[int, int, str, list[float] | None]  # source, target, name and fingerprint
 
 
 class SymbolicEdge(NamedTuple):
@@ -15,7 +18,11 @@ class SymbolicEdge(NamedTuple):
     function: SymbolicFunction
 
 
-class SymbolicEdges(nn.Module):
+class MissingFunction(ValueError):
+    """A saved edge names a function that this process lacks."""
+
+
+class SymbolicEdges(ResizableModule):
     """`c·f(a·x + b) + d` on each listed edge; row n of `affine` is edge n's `(a, b, c, d)`."""
 
     affine: nn.Parameter | None
@@ -38,6 +45,39 @@ class SymbolicEdges(nn.Module):
         rows = [row for _, row in ordered]
         self.affine = nn.Parameter(torch.stack(rows), trainable) if rows else None
 
+    def drop_removed(self) -> None:
+        """Forget the edges that are zero everywhere. `affine` becomes a new Parameter."""
+        self.assign(
+            (edge, row) for edge, row in self.entries() if edge.function.name != "0" or row.any()
+        )
+
+    def describe(self) -> list[SavedEdge]:
+        """The edges as JSON can hold them. A function that is not built in gets a fingerprint."""
+        return [
+            (int(source), int(target), function.name, _own_fingerprint(function))
+            for source, target, function in self.edges
+        ]
+
+    def resolve(self, saved: Iterable[SavedEdge]) -> list[SymbolicEdge]:
+        """The edges that `describe` described, with functions from here or from the library."""
+        known = [*(edge.function for edge in self.edges), *LIBRARY.values()]
+        edges = []
+        for source, target, name, values in saved:
+            named = [function for function in known if function.name == name]
+            if not named:
+                raise MissingFunction(f"it uses the function {name!r}; call add_symbolic first")
+            same = [f for f in named if same_fingerprint(_own_fingerprint(f) or [], values or [])]
+            if not same:
+                raise MissingFunction(f"it was saved with a different function named {name!r}")
+            edges.append(SymbolicEdge(source, target, same[0]))
+        return edges
+
+    def resize(self, edges: list[SymbolicEdge], like: Tensor) -> None:
+        """Take on these edges before their numbers are loaded. `affine` stays if its shape can."""
+        if len(edges) != len(self.edges):
+            self.assign((edge, like.new_zeros(4)) for edge in edges)
+        self.edges = edges
+
     @property
     def sources(self) -> list[int]:
         return [edge.source for edge in self.edges]
@@ -58,3 +98,8 @@ class SymbolicEdges(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{i}->{j}: {function.name}" for i, j, function in self.edges)
+
+
+def _own_fingerprint(function: SymbolicFunction) -> list[float] | None:
+    built_in = function.is_registered and function.name in BUILT_IN_NAMES
+    return None if built_in else fingerprint(function.apply)

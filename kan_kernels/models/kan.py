@@ -8,22 +8,27 @@ import torch
 from torch import Tensor
 
 from kan_kernels import plots
-from kan_kernels.data.checks import positive_int
+from kan_kernels.bases.arguments import positive_int
+from kan_kernels.data.archive import FilePath, Header
+from kan_kernels.data.datasets import Data
+from kan_kernels.data.loaders import Loader
 from kan_kernels.data.sampling import seed_or_random, seeded
+from kan_kernels.data.tables import Table
 from kan_kernels.functional.activations import Activation
 from kan_kernels.layers.base import Device
 from kan_kernels.layers.stack import KANStack
 from kan_kernels.optim.loop import History
 from kan_kernels.symbolic import edges, formulas
-from kan_kernels.workflow import building, fitting, grids, importance, pruning, storage
+from kan_kernels.workflow import building, fitting, grids, importance, pruning, stack_storage
 from kan_kernels.workflow.data import points_for
+from kan_kernels.workflow.storage import SavedModel
 
 # pykan's switches for its own caches and files. They mean nothing here, and are accepted.
 _IDLE_OPTIONS = {"auto_save", "ckpt_path", "save_act", "symbolic_enabled", "grid_eps"}
 _IDLE_FIT_OPTIONS = {"singularity_avoiding", "y_th", "reg_metric"}
 
 
-class KAN(KANStack):
+class KAN(KANStack, SavedModel):
     """A Kolmogorov-Arnold network that can be fitted, pruned, plotted and read as a formula.
 
     Edge `(l, i, j)` leads from node i of level l to sum j of the next level.
@@ -36,7 +41,15 @@ class KAN(KANStack):
         mult_arity: the factors of each product, or a list of those for each level.
         base_fun: "silu", another name that `FusedKANLayer` knows, "zero", or a callable.
         affine_trainable: whether the sums' biases train; a spline holds a constant anyway.
+
+    Example:
+        >>> x = torch.linspace(-1, 1, 50)
+        >>> model = KAN([1, 1], grid=8, seed=0)
+        >>> model.fit(x, x**2, progress=False)["train_loss"][-1] < 1e-4
+        True
     """
+
+    kind = "KAN"
 
     def __init__(
         self,
@@ -83,7 +96,6 @@ class KAN(KANStack):
             ):
                 if weight is not None:
                     weight.requires_grad_(trainable)
-        self.is_untrained = True
         self.to(torch.get_default_device() if device is None else device)
 
     @property
@@ -119,7 +131,7 @@ class KAN(KANStack):
             raise TypeError("train(mode) only sets nn.Module's mode; to train on data, call fit")
         return super().train(mode)
 
-    def fit(self, dataset: Any, labels: Any = None, **options: Any) -> History:
+    def fit(self, dataset: Data | Loader, labels: Table | None = None, **options: Any) -> History:
         for name in _IDLE_FIT_OPTIONS:
             options.pop(name, None)
         return fitting.fit(self, dataset, labels, **options)
@@ -127,10 +139,9 @@ class KAN(KANStack):
     fit.__doc__ = fitting.fit.__doc__
     fit.__wrapped__ = fitting.fit  # type: ignore[attr-defined]
 
-    def update_grid(self, x: Any) -> None:
+    def update_grid(self, x: Table) -> None:
         """Move every layer's knots to the data, in place; the function on it stays."""
-        with self.not_training():
-            grids.update_grids(self.blocks, self.used_columns(points_for(self, x)))
+        grids.update_grids(self.blocks, self.used_columns(points_for(self, x)))
 
     update_grid_from_samples = update_grid
     refine = grids.refine
@@ -171,14 +182,23 @@ class KAN(KANStack):
     def copy(self) -> "KAN":
         return copy.deepcopy(self)
 
-    save = saveckpt = storage.save
+    def architecture(self) -> Header:
+        return stack_storage.describe_blocks(self)
 
     @classmethod
-    def load(cls, path: storage.FilePath) -> "KAN":
-        """Read a file that `save` wrote, onto the CPU. Nothing in the file is run."""
-        return storage.load(cls, path)
+    def from_architecture(cls, header: Header, tensors: dict[str, Tensor]) -> "KAN":
+        model = cls.__new__(cls)
+        KANStack.__init__(model, stack_storage.empty_blocks(header, tensors))
+        if header["version"] == 1:
+            stack_storage.upgrade_version_1(model, header, tensors)
+        return model
 
-    loadckpt = load
+    saveckpt = SavedModel.save
+
+    @classmethod
+    def loadckpt(cls, path: FilePath) -> "KAN":
+        """The name that pykan gives to `load`."""
+        return cls.load(path)
 
 
 def _one_or_all(values: list[int]) -> int | list[int]:

@@ -1,20 +1,27 @@
 """Networks of radial basis functions."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kan_kernels.data.datasets import read_dataset
-from kan_kernels.data.sampling import bounded_rows
-from kan_kernels.layers.base import Device
+from kan_kernels.data.archive import Header
+from kan_kernels.data.datasets import Data, Split
+from kan_kernels.data.kmeans import rows_for_centres
+from kan_kernels.data.loaders import Loader
+from kan_kernels.data.sampling import bounded_rows, seeded
+from kan_kernels.data.tables import Table
+from kan_kernels.layers.base import Device, Generator, new_linear, reset_linear
 from kan_kernels.layers.rbf import FusedRBFLayer
-from kan_kernels.models.network import Network
-from kan_kernels.optim.loop import History, Step, run_steps
+from kan_kernels.models.network import Network, drawing_device
+from kan_kernels.optim.loop import History, Reporting, Step
 from kan_kernels.optim.losses import Loss
+from kan_kernels.workflow import training
+from kan_kernels.workflow.storage import DTYPES
 
 CONNECTIONS = ("plain", "residual", "dense")
 MAX_SOLVED_CENTRES = 20_000  # the classic fit's two matrices then take 6.4 GB
@@ -22,12 +29,23 @@ _PAIRS_AT_ONCE = 1 << 22
 
 
 class MRBFN(Network):
-    """RBF layers of the sizes `width[1:-1]`, and a linear read-out; `options` go to each layer.
+    """Layers of radial basis functions, and then a linear read-out.
 
-    With `connections="residual"`, each block adds its input, through a Linear where the widths
-    differ. With "dense", each block reads the input and all earlier blocks' outputs, and all of
-    them together go through a Linear and Mish before the read-out.
+    Args:
+        width: the inputs, each layer's number of centres, and the outputs.
+        connections: "plain" chains the layers. With "residual", each adds its input, through a
+            Linear where the widths differ. With "dense", each reads the input and all earlier
+            outputs, and all of those go through a Linear and Mish before the read-out.
+        seed: fixes the starting weights and every later fit. None draws it from torch's generator.
+        options: go to each `FusedRBFLayer`.
+
+    Example:
+        >>> MRBFN([4, 16, 16, 2], "residual")(torch.rand(10, 4)).shape
+        torch.Size([10, 2])
     """
+
+    kind = "MRBFN"
+    options = ("connections",)
 
     def __init__(
         self,
@@ -39,61 +57,98 @@ class MRBFN(Network):
         dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(width, 3, dtype)
+        super().__init__(width, 3, seed, dtype)
         if connections not in CONNECTIONS:
             raise ValueError(f"connections must be one of {CONNECTIONS}, got {connections!r}")
         self.connections = connections
-        with self.building(seed, device):
-            self.layers, self.shortcuts = nn.ModuleList(), nn.ModuleList()
-            size = self.in_features
-            for count in self.width[1:-1]:
-                self.layers.append(FusedRBFLayer(size, count, dtype=dtype, **options))
-                if connections == "residual":
-                    same = size == count
-                    self.shortcuts.append(
-                        nn.Identity() if same else nn.Linear(size, count, dtype=dtype)
-                    )
-                size = size + count if connections == "dense" else count
-            if connections == "dense":
-                self.mix = nn.Linear(size, count, dtype=dtype)
-            self.read_out = nn.Linear(count, self.out_features, dtype=dtype)
+        place, generator = drawing_device(device), seeded(self.seed)
+
+        def linear(inputs: int, outputs: int) -> nn.Linear:
+            layer = new_linear(inputs, outputs, True, place, dtype)
+            reset_linear(layer, generator)
+            return layer
+
+        self.layers, self.shortcuts = nn.ModuleList(), nn.ModuleList()
+        size = self.in_features
+        for count in self.width[1:-1]:
+            self.layers.append(
+                FusedRBFLayer(size, count, place, dtype, generator=generator, **options)
+            )
+            if connections == "residual":
+                self.shortcuts.append(nn.Identity() if size == count else linear(size, count))
+            size = size + count if connections == "dense" else count
+        if connections == "dense":
+            self.mix = linear(size, count)
+        self.read_out = linear(count, self.out_features)
+        self._start_deeper_layers(generator)
+        self.finish_building(device)
+
+    @property
+    def rbf_layers(self) -> list[FusedRBFLayer]:
+        return list(self.layers)  # type: ignore[arg-type]
 
     def standard_forward(self, x: Tensor) -> Tensor:
-        last: Any = self.layers[-1]
-        if self.connections == "plain" and type(self.read_out) is nn.Linear:
+        last = self.layers[-1]
+        if self.connections == "plain" and isinstance(last, FusedRBFLayer):
             return last.read_out(self._through(x, len(self.layers) - 1), self.read_out)
         x = self._through(x, len(self.layers))
         return self.read_out(F.mish(self.mix(x)) if self.connections == "dense" else x)
 
     @torch.no_grad()
-    def init_from_data(self, x: Any) -> None:
+    def init_from_data(self, x: Table) -> None:
         """Put each layer's centres, by k-means, on what `(..., in)` data becomes before it."""
-        self.adapt(self.standardised(x).reshape(-1, self.in_features))
+        self._place_centres(self.read(x).reshape(-1, self.in_features), self.rbf_layers)
 
     def adapt(self, x: Tensor) -> None:
-        x = x[bounded_rows(x, max(4096, 64 * max(self.width[1:-1])))]
-        self._place(x, lambda layer, rows: layer.init_from_data(rows, self.seed))
+        self._place_centres(x, [layer for layer in self.rbf_layers if layer.centres.requires_grad])
 
-    @torch.no_grad()
-    def initialise(self) -> None:
-        """A deeper layer's inputs lie on a thin sheet, which standard-normal centres would miss."""
+    def reset_layers(self, generator: Generator) -> None:
+        for module in self.modules():
+            if isinstance(module, FusedRBFLayer):
+                module.reset_parameters(generator)
+            elif isinstance(module, nn.Linear):
+                reset_linear(module, generator)
+        self._start_deeper_layers(generator)
 
-        def on_the_sheet(layer: FusedRBFLayer, rows: Tensor) -> None:
-            if layer is not self.layers[0]:
-                layer.centres.copy_(rows[: layer.out_features])
-                layer.log_sigmas.copy_(rows.float().var(0).sum().clamp(min=1e-6).log())
+    def architecture(self) -> Header:
+        first = self.rbf_layers[0]
+        options = {"kernel": first.kernel, "per_dimension_sigma": first.log_sigmas.dim() == 2}
+        return {**super().architecture(), "connections": self.connections, "options": options}
 
-        if len(self.layers) > 1:
-            x = torch.randn(max(64, *self.width[2:-1]), self.in_features)
-            self._place(x.to(self.read_out.weight), on_the_sheet)
+    @classmethod
+    def from_architecture(cls, header: Header, tensors: dict[str, Tensor]) -> "MRBFN":
+        model, dtype = cls.__new__(cls), DTYPES[header["dtype"]]
+        shape = (header["width"], header["connections"])
+        MRBFN.__init__(model, *shape, seed=0, device="cpu", dtype=dtype, **header["options"])
+        return model
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, connections={self.connections!r}"
 
-    def _place(self, x: Tensor, place: Callable[[Any, Tensor], None]) -> None:
-        for index, layer in enumerate(self.layers):
-            place(layer, x)
-            x = self._block(index, x) if index + 1 < len(self.layers) else x
+    def _place_centres(self, x: Tensor, layers: list[FusedRBFLayer]) -> None:
+        x = self.normalise(x[bounded_rows(x, rows_for_centres(max(self.width[1:-1])))])
+        for layer, rows in self._layer_inputs(x):
+            if layer in layers:
+                layer.init_from_data(rows, self.seed)
+
+    @torch.no_grad()
+    def _start_deeper_layers(self, generator: Generator) -> None:
+        """A deeper layer's inputs lie on a thin sheet, which standard-normal centres would miss."""
+        like = self.read_out.weight
+        if len(self.layers) == 1 or like.is_meta:
+            return
+        x = like.new_empty(max(64, *self.width[2:-1]), self.in_features).normal_(
+            generator=generator
+        )
+        for layer, rows in itertools.islice(self._layer_inputs(x), 1, None):
+            layer.centres.copy_(rows[: layer.out_features])
+            layer.log_sigmas.copy_(rows.float().var(0).sum().clamp(min=1e-6).log())
+
+    def _layer_inputs(self, x: Tensor) -> Iterator[tuple[FusedRBFLayer, Tensor]]:
+        """Each layer with its inputs. Changes to a layer reach the inputs of the later ones."""
+        for index, layer in enumerate(self.rbf_layers):
+            x = self._block(index - 1, x) if index else x
+            yield layer, x
 
     def _through(self, x: Tensor, count: int) -> Tensor:
         for index in range(count):
@@ -108,7 +163,19 @@ class MRBFN(Network):
 
 
 class RBFN(MRBFN):
-    """One RBF layer and a linear read-out: `width` is `[in, centres, out]`."""
+    """One layer of radial basis functions and a linear read-out.
+
+    Args:
+        width: `[in, centres, out]`.
+        options: those of `MRBFN`, but for `connections`.
+
+    Example:
+        >>> x = torch.linspace(0, 6, 100)
+        >>> RBFN([1, 12, 1], seed=0).fit(x, x.sin())["train_loss"][-1] < 0.01
+        True
+    """
+
+    kind = "RBFN"
 
     def __init__(self, width: Sequence[int], **options: Any) -> None:
         super().__init__(width, "plain", **options)
@@ -116,15 +183,24 @@ class RBFN(MRBFN):
             raise ValueError(f"width must be [in, centres, out], got {width!r}: use MRBFN")
 
     def fit(
-        self, dataset: Any, labels: Any = None, *, ridge: float = 1e-8, **options: Any
+        self,
+        dataset: Data | Loader,
+        labels: Table | None = None,
+        *,
+        sample_weight: Table | None = None,
+        ridge: float = 1e-8,
+        **options: Any,
     ) -> History:
         """The classic fit, from scratch: centres by k-means, then the read-out by least squares.
 
-        `ridge` is relative to the features' mean square. Any of `opt`, `steps`, `lr`, `batch` and
-        `loss_fn` trains every parameter by gradient instead, as `MRBFN.fit` does.
+        Args:
+            dataset, labels, sample_weight: as for `MRBFN.fit`.
+            ridge: the penalty on the read-out's weights, relative to the features' mean square.
+            options: any of `opt`, `steps`, `lr`, `batch`, `weight_decay` and `loss_fn` trains every
+                parameter by gradient instead, as `MRBFN.fit` does.
         """
         if options.keys() - {"metrics", "progress"}:
-            return super().fit(dataset, labels, **options)
+            return super().fit(dataset, labels, sample_weight=sample_weight, **options)
         if not 0 <= ridge < math.inf:
             raise ValueError(f"ridge must be a number from 0 up, got {ridge!r}")
         if self.width[1] > MAX_SOLVED_CENTRES:
@@ -132,27 +208,33 @@ class RBFN(MRBFN):
                 f"the classic fit takes at most {MAX_SOLVED_CENTRES} centres, not {self.width[1]}; "
                 'use opt="Adam"'
             )
-        like = self.read_out.weight
-        data = read_dataset(dataset, labels, self.in_features, like.device)
-        loss = Loss(data, self.out_features, like.dtype, None)
+        task = training.read_task(
+            self, self.out_features, dataset, labels, sample_weight, None, None
+        )
+        loss = task.loss.to(self.device)
 
         def solve() -> Iterator[Step]:
-            self.meet_data(loss)
-            self._solve(loss, ridge)
+            parts = (
+                [loss.data.train] if task.stream is None else map(loss.read, task.stream.batches())
+            )
+            self._solve(loss, parts, ridge)
             yield Step()
 
-        return run_steps(self, loss, solve(), 1, options.get("metrics"), progress=False)
+        reporting = Reporting(options.get("metrics"), progress=False)
+        return training.train(self, loss, lambda: self.take_units(loss), solve, 1, reporting)
 
     @torch.no_grad()
-    def _solve(self, loss: Loss, ridge: float) -> None:
-        x, labels, _ = loss.data.train
+    def _solve(self, loss: Loss, parts: Iterable[Split], ridge: float) -> None:
         count = self.width[1]
-        sums = x.new_zeros(count + 1, count + 1 + self.out_features, dtype=torch.float64)
+        sums = loss.centre.new_zeros(count + 1, count + 1 + self.out_features)
         size = max(_PAIRS_AT_ONCE // count, 256)
-        for rows, targets in zip(x.split(size), labels.split(size), strict=True):
-            features = F.pad(self.layers[0](self.standardised(rows)).double(), (0, 1), value=1)
-            targets = (loss.dense_labels(targets) - self.output_shift) / self.output_scale
-            sums.addmm_(features.T, torch.cat([features, targets], 1))
+        for part in parts:
+            for start in range(0, len(part.x), size):
+                x, labels, weights = part.rows(slice(start, start + size))
+                features = F.pad(self.layers[0](self.normalise(x)).double(), (0, 1), value=1)
+                targets = (loss.dense_labels(labels) - self.output_shift) / self.output_scale
+                weighted = features.T if weights is None else features.T * weights
+                sums.addmm_(weighted, torch.cat([features, targets], 1))
         gram, right = sums.tensor_split([count + 1], 1)
         diagonal = gram.diagonal()[:count]
         diagonal += max(ridge, 1e-12) * diagonal.mean()  # the floor keeps equal centres solvable

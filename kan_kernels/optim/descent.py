@@ -5,20 +5,33 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from kan_kernels.data.checks import positive_int
-from kan_kernels.data.datasets import Split, read_dataset
+from kan_kernels.bases.arguments import positive_int
+from kan_kernels.data.datasets import Split
 from kan_kernels.data.sampling import seeded
-from kan_kernels.optim.loop import History, Metric, Snapshots, Step, evaluate, run_steps
-from kan_kernels.optim.losses import Loss, LossFunction
+from kan_kernels.optim.loop import Snapshots, Step, evaluate
+from kan_kernels.optim.losses import Loss
 
 _LBFGS_WORK = 2e7  # rows × parameters, up to which full batches beat mini-batches
 _BATCH = 256
+_ADAM_RATE = 1e-2
+_UPDATES = 1000  # of the weights in a default fit, unless `_PASSES` over the data take more
+_PASSES = 10
+_LM_STEPS = 200  # a limit only: it stops when it has converged
+_ITERATIONS = 20  # in a step of L-BFGS, as in pykan
+_SHORT_ITERATIONS = 4  # short steps let early stopping find the right moment
 _LEAST_ROWS_TO_HOLD_OUT = 50
+
+
+class Stream(NamedTuple):
+    """Training data that comes in batches, and is never in memory as a whole."""
+
+    batches: Callable[[], Iterator[Split]]  # starts another pass
+    length: int  # the number of batches in a pass
 
 
 @dataclass
@@ -29,30 +42,48 @@ class Plan:
     steps: int
     lr: float
     batch: int
-    iterations: int = 20  # in a step of L-BFGS, as in pykan
-    is_open: bool = False  # whether the user left both the optimiser and the steps to us
+    iterations: int  # in a step of L-BFGS
+    stops_early: bool  # whether held-out rows decide on the number of steps
+    weight_decay: float
+    stream: Stream | None
 
 
 def make_plan(
-    module: nn.Module, rows: int, opt: str, steps: int | None, lr: float | None, batch: int | None
+    module: nn.Module,
+    rows: int,
+    opt: str,
+    steps: int | None,
+    lr: float | None,
+    batch: int | None,
+    weight_decay: float = 0.0,
+    stream: Stream | None = None,
 ) -> Plan:
-    """`opt` is "auto" here only if Levenberg-Marquardt is not an option."""
+    """Check the options. `opt` is "auto" here only if Levenberg-Marquardt is no choice."""
     size = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
     if not size:
         raise ValueError("the model has no parameter that requires a gradient")
     if lr is not None and not 0 < lr < math.inf:
         raise ValueError(f"lr must be a positive number, got {lr!r}")
+    if not 0 <= weight_decay < math.inf:
+        raise ValueError(f"weight_decay must be a number of at least 0, got {weight_decay!r}")
+    if stream is not None and (batch is not None or opt not in ("auto", "Adam")):
+        raise ValueError('a DataLoader is fitted with opt="Adam", and sets the batch size itself')
     if batch is not None:
         batch = rows if batch == -1 else min(rows, positive_int("batch", batch))
-    is_open = opt == "auto" and steps is None
+    stops_early = opt == "auto" and steps is None and stream is None
     if opt == "auto":
-        opt = "LBFGS" if rows * size <= _LBFGS_WORK and batch in (None, rows) else "Adam"
+        full_batch = rows * size <= _LBFGS_WORK and batch in (None, rows)
+        opt = "LBFGS" if full_batch and stream is None and not weight_decay else "Adam"
     batch = batch or (min(rows, _BATCH) if opt == "Adam" else rows)
-    iterations = 4 if is_open else 20  # short steps let a rehearsal find where to stop
+    iterations = _SHORT_ITERATIONS if stops_early else _ITERATIONS
     if steps is None:
-        steps = {"Adam": max(1000, 10 * rows // batch), "LBFGS": 1000 // iterations, "LM": 200}[opt]
-    lr = lr or (1e-2 if opt == "Adam" else 1)
-    return Plan(opt, positive_int("steps", steps, 0), lr, batch, iterations, is_open)
+        passes = _PASSES * rows // batch if stream is None else _PASSES * stream.length
+        steps = {"Adam": max(_UPDATES, passes), "LBFGS": _UPDATES // iterations, "LM": _LM_STEPS}[
+            opt
+        ]
+    lr = lr or (_ADAM_RATE if opt == "Adam" else 1)
+    steps = positive_int("steps", steps, 0)
+    return Plan(opt, steps, lr, batch, iterations, stops_early, weight_decay, stream)
 
 
 def optimiser_name(opt: str, known: Sequence[str]) -> str:
@@ -62,64 +93,26 @@ def optimiser_name(opt: str, known: Sequence[str]) -> str:
     raise ValueError(f"opt must be one of {', '.join(map(repr, known))}, got {opt!r}")
 
 
-def fit_module(
-    module: nn.Module,
-    in_features: int,
-    out_features: int,
-    data: Any,
-    labels: Any = None,
-    *,
-    opt: str = "auto",
-    steps: int | None = None,
-    lr: float | None = None,
-    batch: int | None = None,
-    loss_fn: LossFunction | None = None,
-    metrics: Sequence[Metric] | None = (),
-    progress: bool = True,
-    seed: int = 0,
-    names: Sequence[str] | None = None,
-    prepare: Callable[[Loss], None] | None = None,
-) -> History:
-    """Fit a module that takes rows of any dtype, and reads data frames in the order of `names`.
-
-    `prepare` may adapt it to the data first.
-    """
-    like = next(module.parameters())
-    dataset = read_dataset(data, labels, in_features, like.device, names)
-    loss = Loss(dataset, out_features, like.dtype, loss_fn)
-    opt = optimiser_name(opt, ("auto", "Adam", "LBFGS"))
-    plan = make_plan(module, len(dataset.train.x), opt, steps, lr, batch)
-
-    def all_steps() -> Iterator[Step]:
-        if prepare is not None:
-            prepare(loss)
-        yield from validated_steps(
-            lambda loss, plan: Descent(module, loss, plan, seeded(seed)), loss, plan
-        )
-
-    return run_steps(module, loss, all_steps(), plan.steps, metrics, progress)
-
-
-def validated_steps(
+def steps_with_early_stopping(
     start: Callable[[Loss, Plan], "Descent"], loss: Loss, plan: Plan
 ) -> Iterator[Step]:
-    """With an open plan, first rehearse on most rows, to see when the rest stop gaining.
+    """The steps of a fit. If it stops early, a trial on most rows finds when the rest stop gaining.
 
     A custom loss is never given a part of the rows unasked, as it may depend on their number.
     """
     train = loss.data.train
-    if plan.is_open and loss.kind != "custom" and len(train.x) >= _LEAST_ROWS_TO_HOLD_OUT:
+    if plan.stops_early and loss.kind != "custom" and len(train.x) >= _LEAST_ROWS_TO_HOLD_OUT:
         order = torch.randperm(len(train.x), generator=seeded(0)).to(train.x.device)
         count = min(len(order) // 5, 2048)
         held_out, rest = train.rows(order[:count]), copy.copy(loss)
         rest.data = loss.data._replace(train=train.rows(order[count:]))
-        rehearsal = start(rest, replace(plan, batch=min(plan.batch, len(order) - count)))
-        initial = Snapshots(rehearsal.module)
+        trial = start(rest, replace(plan, batch=min(plan.batch, len(order) - count)))
+        initial = Snapshots(trial.module)
         period = max(1, plan.steps // 100) if plan.opt == "Adam" else 1
         lowest, best = math.inf, plan.steps
-        for index, _ in zip(range(1, plan.steps + 1), rehearsal.steps(), strict=False):
+        for index, _ in zip(range(1, plan.steps + 1), trial.steps(), strict=False):
             if index % period == 0:
-                if (value := evaluate(rehearsal.module, loss, held_out)) < lowest:
+                if (value := evaluate(trial.module, loss, held_out)) < lowest:
                     lowest, best = value, index
                 elif index >= 2 * best + 20 * period:
                     break
@@ -129,19 +122,28 @@ def validated_steps(
 
 
 class Descent:
-    """Subclasses may add a penalty, and change the module between steps."""
+    """Adam or L-BFGS on a module. Subclasses may add a penalty, and change it between steps.
+
+    Adam shrinks the `decayed` weights as AdamW does, and L-BFGS penalises their squares.
+    """
 
     def __init__(
-        self, module: nn.Module, loss: Loss, plan: Plan, generator: torch.Generator
+        self,
+        module: nn.Module,
+        loss: Loss,
+        plan: Plan,
+        generator: torch.Generator,
+        decayed: Sequence[nn.Parameter] = (),
     ) -> None:
         self.module, self.loss, self.plan, self.generator = module, loss, plan, generator
         self.weights = [weight for weight in module.parameters() if weight.requires_grad]
+        self.decayed = [weight for weight in decayed if weight.requires_grad and plan.weight_decay]
         self.penalty = 0.0
 
     def objective(self, batch: Split) -> tuple[Tensor, Tensor]:
         """The value to minimise, and the module's output."""
         output = self.module(batch.x)
-        return self.loss(output, batch.y), output
+        return self.loss(output, batch.y, batch.weights), output
 
     def before_step(self, index: int) -> bool:
         """Tell whether the parameters have changed their meaning."""
@@ -152,17 +154,25 @@ class Descent:
 
     def _adam(self) -> Iterator[Step]:
         plan = self.plan
-        optimiser = torch.optim.Adam(self.weights, plan.lr, fused=True)
+        decayed = set(self.decayed)
+        groups = [
+            {"params": [w for w in self.weights if w not in decayed], "weight_decay": 0.0},
+            {"params": self.decayed, "weight_decay": plan.weight_decay},
+        ]
+        optimiser = torch.optim.AdamW([g for g in groups if g["params"]], plan.lr, fused=True)
         for index, batch in enumerate(self._batches()):
             self.before_step(index)
             # The rate falls over the last third, so the result does not carry the batches' noise.
-            optimiser.param_groups[0]["lr"] = plan.lr * min(1, 3 * (1 - index / plan.steps))
+            for group in optimiser.param_groups:
+                group["lr"] = plan.lr * min(1, 3 * (1 - index / plan.steps))
             optimiser.zero_grad()
             with torch.enable_grad():
                 value, output = self.objective(batch)
                 value.backward()
             optimiser.step()
-            yield Step(self.penalty, self.loss.reported(output, batch.y), plan.batch)
+            yield Step(
+                self.penalty, self.loss.reported(output, batch.y, batch.weights), len(batch.x)
+            )
 
     def _lbfgs(self) -> Iterator[Step]:
         full_batch = self.plan.batch == len(self.loss.data.train.x)
@@ -187,10 +197,10 @@ class Descent:
             value = self.value(batch)
             yield Step(self.penalty)
 
-    def _closure(self, batch: Split, unit: float, start: float) -> Callable[[], Any]:
+    def _closure(self, batch: Split, unit: float, start: float) -> Callable[[], Tensor]:
         def closure() -> Tensor:
             self.module.zero_grad()
-            value = self.objective(batch)[0] / unit
+            value = self._penalised(batch) / unit
             if not value.isfinite():  # the line search backs off from a high value, not from NaN
                 return torch.tensor(start / unit + 1e3)
             value.backward()
@@ -200,10 +210,18 @@ class Descent:
 
     @torch.no_grad()
     def value(self, batch: Split) -> float:
-        return float(self.objective(batch)[0])
+        return float(self._penalised(batch))
+
+    def _penalised(self, batch: Split) -> Tensor:
+        value, _ = self.objective(batch)
+        for weight in self.decayed if self.plan.opt == "LBFGS" else ():
+            value = value + self.plan.weight_decay / 2 * weight.square().sum()
+        return value
 
     def _batches(self) -> Iterator[Split]:
         train, size = self.loss.data.train, self.plan.batch
+        while self.plan.stream is not None:
+            yield from map(self.loss.read, self.plan.stream.batches())
         if size == len(train.x):
             yield from itertools.repeat(train)
         while True:

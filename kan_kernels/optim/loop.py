@@ -3,16 +3,16 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from kan_kernels.data.datasets import Split
 from kan_kernels.optim.losses import Loss
 
 History = dict[str, list[float]]
-Metric = Callable[[], Any]
+Metric = Callable[[], SupportsFloat]
 
 _ROWS_AT_ONCE = 1 << 14
 
@@ -25,20 +25,27 @@ class Step(NamedTuple):
     batch_rows: int = 0
 
 
+class Reporting(NamedTuple):
+    """What the user wants recorded and shown during a fit."""
+
+    metrics: Sequence[Metric] | None = ()
+    progress: bool = True
+    log: int = 1  # the bar's text changes every so many steps
+    display_metrics: Sequence[str] | None = None
+
+
 def run_steps(
     module: nn.Module,
     loss: Loss,
     steps: Iterator[Step],
     count: int,
-    metrics: Sequence[Metric] | None,
-    progress: bool,
-    log: int = 1,
-    display_metrics: Sequence[str] | None = None,
+    reporting: Reporting,
 ) -> History:
     """Take up to `count` steps. Whatever interrupts them, the last good state remains."""
     from tqdm.auto import tqdm
 
-    train, test, _ = loss.data
+    train, test = loss.data.train, loss.data.test
+    metrics, progress, log, display_metrics = reporting
     history: History = {"train_loss": [], **({"test_loss": []} if test else {}), "reg": []}
     shown = list(display_metrics or history)
     named = _name_metrics(metrics, history)
@@ -88,15 +95,19 @@ def run_steps(
             f"the loss was not finite after {len(history['reg'])} steps, so fit stopped and kept "
             "the last good parameters; a smaller lr may help",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     return history
 
 
 @torch.no_grad()
+def outputs_of(module: nn.Module, x: Tensor) -> Tensor:
+    return torch.cat([module(rows) for rows in x.split(_ROWS_AT_ONCE)])
+
+
+@torch.no_grad()
 def evaluate(module: nn.Module, loss: Loss, split: Split) -> float:
-    outputs = [module(rows) for rows in split.x.split(_ROWS_AT_ONCE)]
-    return loss.reported(torch.cat(outputs), split.y)
+    return loss.reported(outputs_of(module, split.x), split.y, split.weights)
 
 
 def _window(split: Split, index: int, size: int) -> Split:
@@ -104,7 +115,7 @@ def _window(split: Split, index: int, size: int) -> Split:
     return split.rows(slice(index % stride, None, stride))
 
 
-def _number(value: Any) -> float:
+def _number(value: SupportsFloat) -> float:
     return float(value.detach() if isinstance(value, torch.Tensor) else value)
 
 
@@ -120,16 +131,21 @@ def _name_metrics(metrics: Sequence[Metric] | None, history: History) -> dict[st
 
 
 class Snapshots:
-    """A mini-batch's loss is taken before its step, so it only proves the state before that."""
+    """Copies of a module's last good parameters and buffers."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.live = [tensor.detach() for tensor in (*module.parameters(), *module.buffers())]
+        self.weights = [weight.detach() for weight in module.parameters()]
+        self.live = [*self.weights, *(buffer.detach() for buffer in module.buffers())]
         self.good = self.latest = [tensor.clone() for tensor in self.live]
 
     def take(self, proven: bool) -> bool:
+        """Copy the present state, and tell whether it is finite.
+
+        A mini-batch's loss is taken before its step, so it has `proven` only the state before.
+        """
         if not proven:
             self.good = self.latest
-        if not math.isfinite(sum(float(tensor.sum(dtype=torch.float64)) for tensor in self.live)):
+        if not math.isfinite(sum(weight.sum(dtype=torch.float64) for weight in self.weights)):
             return False
         self.latest = [tensor.clone() for tensor in self.live]
         if proven:

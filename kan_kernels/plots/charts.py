@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kan_kernels.data.checks import positive_int
+from kan_kernels.bases.arguments import positive_int
 from kan_kernels.layers.stack import KANStack
 from kan_kernels.plots import canvas
 from kan_kernels.workflow.data import points_for

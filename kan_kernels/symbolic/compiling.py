@@ -40,7 +40,7 @@ def compile_tree(tree: Tree, columns: int, make: Callable[..., Stack]) -> Stack:
             for source, function, a, b, c in edges:
                 affine = torch.tensor([a, b, c, 0], dtype=torch.float64)
                 block.set_edge(held.index(source), target, (function, affine))
-    stack.is_untrained = False
+    stack.is_fitted = True
     return stack
 
 

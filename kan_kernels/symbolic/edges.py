@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kan_kernels.data.checks import positive_int
+from kan_kernels.bases.arguments import positive_int
 from kan_kernels.data.sampling import bounded_rows
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.library import LIBRARY, FunctionLike, SymbolicFunction, find_function

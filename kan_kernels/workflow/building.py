@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from kan_kernels.data.checks import positive_int
+from kan_kernels.bases.arguments import positive_int
+from kan_kernels.data.sampling import seeded
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.kan import FusedKANLayer
 from kan_kernels.workflow.grids import per_layer
@@ -44,20 +45,20 @@ def new_blocks(width: Width, mult_arity: Any, grid: Any, k: Any, **options: Any)
     levels = read_width(width, mult_arity)
     depth = len(levels) - 1
     blocks, inputs = [], levels[0][0]
-    with torch.random.fork_rng(devices=[]):
-        for (plain, arities), size, degree in zip(
-            levels[1:], per_layer("grid", grid, depth), per_layer("k", k, depth), strict=True
-        ):
-            splines = FusedKANLayer(
-                inputs,
-                plain + sum(arities),
-                device="cpu",
-                grid_size=size,
-                spline_order=degree,
-                **options,
-            )
-            blocks.append(KANBlock(splines, arities))
-            inputs = plain + len(arities)
+    for (plain, arities), size, degree in zip(
+        levels[1:], per_layer("grid", grid, depth), per_layer("k", k, depth), strict=True
+    ):
+        splines = FusedKANLayer(
+            inputs,
+            plain + sum(arities),
+            device="cpu",
+            grid_size=size,
+            spline_order=degree,
+            generator=seeded(0),  # leaves torch's generator alone
+            **options,
+        )
+        blocks.append(KANBlock(splines, arities))
+        inputs = plain + len(arities)
     return blocks
 
 

@@ -1,19 +1,17 @@
 """Points to fit a model to, or to judge it on."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kan_kernels.data.checks import positive_int
+from kan_kernels.bases.arguments import positive_int
 from kan_kernels.data.datasets import read_inputs
 from kan_kernels.data.sampling import SAMPLE_ROWS, seeded
-from kan_kernels.data.tables import as_tensor, column_label
+from kan_kernels.data.tables import as_tensor
 from kan_kernels.layers.base import Device
 from kan_kernels.layers.stack import KANStack
-
-_STRAY_GAP = 50
 
 
 def create_dataset(
@@ -63,29 +61,6 @@ def create_dataset(
     return data
 
 
-def check_no_strays(x: Tensor, names: Sequence[str] | None) -> None:
-    """Refuse a few values that a huge gap parts from the rest, such as 9999 for "missing".
-
-    A grid or a scale that took them in would leave all the other rows at one point.
-    """
-    tail = len(x) // 20
-    if not tail:
-        return
-    # Each runs from the bulk's end outwards.
-    tails = {sign: (sign * x).topk(tail + 1, 0).values.flip(0) for sign in (-1, 1)}
-    for sign, outer in tails.items():
-        extent = outer[:-1] + tails[-sign][0]
-        gaps = ((outer.diff(dim=0) > _STRAY_GAP * extent) & (extent > 0)).nonzero()
-        if len(gaps):
-            place, column = gaps[0].tolist()
-            raise ValueError(
-                f"{column_label(column, names)} holds "
-                f"{sign * outer[place + 1, column]:.6g}, which is more than {_STRAY_GAP} times the "
-                "range of its ordinary values away from them, so those could not be told apart: "
-                "clip or drop such values, or transform the column"
-            )
-
-
 def points_for(stack: KANStack, x: Any = None) -> Tensor:
     """The rows to judge a model on: x, else the sample from `fit`, else points over its grid."""
     if x is not None:
@@ -98,7 +73,7 @@ def points_for(stack: KANStack, x: Any = None) -> Tensor:
     order = torch.rand(SAMPLE_ROWS // 2, len(low), generator=seeded(0)).argsort(0).to(low)
     points = low.new_zeros(len(order), stack.in_features)
     shares = order / (len(order) - 1)
-    points[:, stack.input_id] = low.lerp(high, shares) * first.input_scale + first.input_shift
+    points[:, stack.input_id] = first.denormalise(low.lerp(high, shares))
     defined = stack.activations(points)[-1].isfinite().all(1)  # a formula may not be, in a corner
     if not defined.any():
         raise ValueError("the model is not finite anywhere on its grid; pass some data as x")

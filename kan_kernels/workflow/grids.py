@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kan_kernels.data.checks import positive_int
+from kan_kernels.bases.arguments import positive_int
 from kan_kernels.data.sampling import bounded_rows
+from kan_kernels.data.tables import Table
+from kan_kernels.data.units import Units
 from kan_kernels.functional.splines import kan_linear
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.kan import FusedKANLayer
@@ -29,14 +31,13 @@ def per_layer(name: str, value: Any, depth: int) -> list[int]:
     return [positive_int(name, each) for each in values]
 
 
-def refine(stack: Stack, grid: int | Sequence[int], x: Any = None) -> Stack:
+def refine(stack: Stack, grid: int | Sequence[int], x: Table | None = None) -> Stack:
     """A copy with `grid` intervals in every layer, and the same function."""
     sizes = per_layer("grid", grid, len(stack.layers))
     finer = copy.deepcopy(stack)
     values = stack.activations(points_for(stack, x))
-    with finer.not_training():
-        for block, size, inputs in zip(finer.blocks, sizes, values, strict=False):
-            block.splines = block.splines.refine(size, block.normalise(inputs))
+    for block, size, inputs in zip(finer.blocks, sizes, values, strict=False):
+        block.splines = block.splines.refine(size, block.normalise(inputs))
     return finer
 
 
@@ -60,18 +61,24 @@ def update_grids(blocks: list[KANBlock], x: Tensor, only_if_moved: bool = False)
 
 
 @torch.no_grad()
-def lay_grids(blocks: list[KANBlock], x: Tensor) -> None:
-    """Put untrained blocks on their inputs' scales and ranges; their function changes."""
+def lay_grids(blocks: list[KANBlock], x: Tensor, units: Units | None = None) -> None:
+    """Put new blocks on their inputs' scales and ranges; their function changes.
+
+    The first takes `units`, or else x's means and spreads.
+    """
     for level, block in enumerate(blocks):
-        if block.splines.coefficients.requires_grad:
-            standardise_inputs(block, x, move_knots=False)
+        if block.trains_splines:
+            if level == 0 and units is not None:
+                block.set_units(units)
+            else:
+                standardise_inputs(block, x, move_knots=False)
             lay_grid(block, x, level)
         x = block(x)
 
 
 @torch.no_grad()
 def lay_grid(block: KANBlock, x: Tensor, level: int) -> None:
-    """Put an untrained block's knots on its inputs; its function changes."""
+    """Put a new block's knots on its inputs; its function changes."""
     splines = block.splines
     rows = _padded(block, x, HIDDEN_MARGIN if level else INPUT_MARGIN)
     splines.knots.copy_(
@@ -100,6 +107,7 @@ def standardise_inputs(block: KANBlock, x: Tensor, move_knots: bool) -> None:
         knots.add_(((block.input_shift - shift) / scale)[:, None])
     block.input_shift.copy_(shift)
     block.input_scale.copy_(scale)
+    block.input_warp = None
 
 
 def rows_for_grid(x: Tensor, grid_size: int) -> Tensor:
@@ -115,7 +123,7 @@ def _padded(block: KANBlock, x: Tensor, margin: float) -> Tensor:
 
 
 def _has_trainable_splines(block: KANBlock) -> bool:
-    return block.splines.coefficients.requires_grad and bool(block.mask.any())
+    return block.trains_splines and block.has_plain_weights and bool(block.mask.any())
 
 
 def grid_suits(block: KANBlock, x: Tensor, margin: float) -> bool:
@@ -140,7 +148,7 @@ def bridge_gaps(stack: KANStack, x: Tensor, least_support: float) -> bool:
     changed = False
     for block, inputs in zip(stack.blocks, stack.activations(x), strict=False):
         splines = block.splines
-        if not splines.coefficients.requires_grad:
+        if not (block.trains_splines and block.has_plain_weights):
             continue
         with torch.enable_grad():
             probe = torch.zeros_like(splines.coefficients[..., :1]).requires_grad_()

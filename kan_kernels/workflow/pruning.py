@@ -3,11 +3,12 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from kan_kernels.data.tables import Table
 from kan_kernels.layers.stack import KANStack, Sample, Stack
 from kan_kernels.workflow.data import points_for
 from kan_kernels.workflow.importance import Importance, importance
@@ -38,7 +39,7 @@ class PruneReport(NamedTuple):
 class Pruner:
     """Chooses edges to cut from one model, and measures what that costs."""
 
-    def __init__(self, stack: KANStack, x: Any = None) -> None:
+    def __init__(self, stack: KANStack, x: Table | None = None) -> None:
         self.stack = stack
         self.x = points_for(stack, x)
         self.labelled = stack.sample if x is None else None
@@ -90,25 +91,28 @@ class Pruner:
             return report.change <= least.change + _ALLOWED_CHANGE * spread
         return report.error_after <= _ALLOWED_GROWTH * least.error_after
 
-    @torch.no_grad()
     def cut(self, stack: Stack, cuts: list[Tensor]) -> Stack:
         """A copy without these edges, nor any that they leave constant or leading nowhere."""
         pruned = copy.deepcopy(stack)
-        blocks = pruned.blocks
-        with pruned.not_training():
-            x = pruned.used_columns(self.x)
-            constant = torch.zeros_like(cuts[0][:, 0])
-            for block, cut in zip(blocks, cuts, strict=True):
-                block.remove_edges(cut | constant[:, None], block.edge_moments(x)[0])
-                fed = block.active.any(0).tolist()
-                constant = constant.new_tensor([not any(fed[i] for i in f) for f in block.factors])
-                x = block(x)
-            for block, after in zip(blocks[-2::-1], blocks[::-1], strict=False):
-                unused = torch.zeros_like(block.mask)
-                for node in (~after.active.any(1)).nonzero()[:, 0].tolist():
-                    unused[:, list(block.factors[node])] = True
-                block.remove_edges(unused, torch.zeros_like(block.splines.spline_scale))
+        self.cut_in_place(pruned, cuts)
+        for block in pruned.blocks:
+            block.symbolic.drop_removed()
         return pruned
+
+    @torch.no_grad()
+    def cut_in_place(self, stack: KANStack, cuts: list[Tensor]) -> None:
+        blocks, x = stack.blocks, stack.used_columns(self.x)
+        constant = torch.zeros_like(cuts[0][:, 0])
+        for block, cut in zip(blocks, cuts, strict=True):
+            block.remove_edges(cut | constant[:, None], block.edge_moments(x)[0])
+            fed = block.active.any(0).tolist()
+            constant = constant.new_tensor([not any(fed[i] for i in f) for f in block.factors])
+            x = block(x)
+        for block, after in zip(blocks[-2::-1], blocks[::-1], strict=False):
+            unused = torch.zeros_like(block.mask)
+            for node in (~after.active.any(1)).nonzero()[:, 0].tolist():
+                unused[:, list(block.factors[node])] = True
+            block.remove_edges(unused, torch.zeros_like(block.splines.spline_scale))
 
     def report(self, pruned: KANStack) -> PruneReport:
         output = pruned.activations(self.x)[-1].double()
@@ -137,7 +141,7 @@ def prune(
     stack: Stack,
     node_th: float | None = None,
     edge_th: float | None = None,
-    x: Any = None,
+    x: Table | None = None,
     verbose: bool = True,
 ) -> Stack:
     """A smaller copy, without the edges and hidden nodes that score at most these thresholds."""
@@ -150,7 +154,7 @@ def prune_node(
     threshold: float | None = None,
     mode: str = "auto",
     active_neurons_id: Sequence[Sequence[int]] | None = None,
-    x: Any = None,
+    x: Table | None = None,
     verbose: bool = True,
 ) -> Stack:
     """A copy without the weak hidden nodes, or with only those listed for each hidden level."""
@@ -173,13 +177,14 @@ def prune_node(
 
 
 def prune_edge(
-    stack: Stack, threshold: float | None = None, x: Any = None, verbose: bool = True
+    stack: Stack, threshold: float | None = None, x: Table | None = None, verbose: bool = True
 ) -> Stack:
     """Remove the weak edges in place, as pykan does, and return the model. All nodes stay."""
     pruner = Pruner(stack, x)
-    pruned = pruner.finish(pruner.cut(stack, pruner.choose(0, threshold)), verbose)
-    with stack.not_training():
-        stack.layers, stack.prune_report = pruned.layers, pruned.prune_report
+    cuts = pruner.choose(0, threshold)
+    # The trial on a copy raises, before anything has changed, if no path would remain.
+    stack.prune_report = pruner.finish(pruner.cut(stack, cuts), verbose).prune_report
+    pruner.cut_in_place(stack, cuts)
     return stack
 
 
@@ -187,7 +192,7 @@ def prune_input(
     stack: Stack,
     threshold: float | None = None,
     active_inputs: Sequence[int] | None = None,
-    x: Any = None,
+    x: Table | None = None,
     verbose: bool = True,
 ) -> Stack:
     """A copy that reads only the important or the listed columns. It takes the same x as before."""
@@ -206,13 +211,12 @@ def prune_input(
                 break
     pruned = pruner.finish(pruner.cut(stack, pruner.edges_from([kept])), verbose)
     first, columns = pruned.blocks[0], kept.nonzero()[:, 0].tolist()
-    with pruned.not_training():
-        pruned.layers[0] = first.subset(columns, list(range(first.out_features)))
+    pruned.layers[0] = first.subset(columns, list(range(first.out_features)))
     pruned.input_id = [stack.input_id[column] for column in columns]
     return pruned
 
 
-def remove_edge(stack: KANStack, l: int, i: int, j: int, x: Any = None) -> None:  # noqa: E741
+def remove_edge(stack: KANStack, l: int, i: int, j: int, x: Table | None = None) -> None:  # noqa: E741
     """Replace edge (l, i, j) by its mean, in place."""
     block = stack.block_with(l, i, j)
     removed = torch.zeros_like(block.mask)
@@ -220,7 +224,7 @@ def remove_edge(stack: KANStack, l: int, i: int, j: int, x: Any = None) -> None:
     _remove(stack, l, removed, x)
 
 
-def remove_node(stack: KANStack, l: int, i: int, x: Any = None) -> None:  # noqa: E741
+def remove_node(stack: KANStack, l: int, i: int, x: Table | None = None) -> None:  # noqa: E741
     """Replace the edges that leave node i of level l by their means, and cut those into it."""
     removed = torch.zeros_like(stack.block_with(l, i, 0).mask)
     removed[i] = True
@@ -237,16 +241,14 @@ def compact(stack: Stack) -> Stack:
     blocks = stack.blocks
     used = [block.active.any(1).nonzero()[:, 0].tolist() or [0] for block in blocks[1:]]
     levels = [list(range(blocks[0].in_features)), *used, list(range(stack.out_features))]
-    with stack.not_training():
-        for level, block in enumerate(blocks):
-            stack.layers[level] = block.subset(levels[level], levels[level + 1])
+    for level, block in enumerate(blocks):
+        stack.layers[level] = block.subset(levels[level], levels[level + 1])
     return stack
 
 
-def _remove(stack: KANStack, level: int, removed: Tensor, x: Any) -> None:
+def _remove(stack: KANStack, level: int, removed: Tensor, x: Table | None) -> None:
     block, inputs = stack.blocks[level], stack.activations(points_for(stack, x))[level]
-    with stack.not_training():
-        block.remove_edges(removed, block.edge_moments(inputs)[0])
+    block.remove_edges(removed, block.edge_moments(inputs)[0])
 
 
 def _marks(name: str, indices: Sequence[int], like: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from kan_kernels.optim.loop import Step
 from kan_kernels.optim.losses import Loss
 from kan_kernels.workflow.grids import bridge_gaps, rows_for_grid, update_grids
 from kan_kernels.workflow.sparsity import Sparsity, sum_units
+from kan_kernels.workflow.training import decayed_weights
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class StackDescent(Descent):
         sparsity: Sparsity,
         updates: GridUpdates,
     ) -> None:
-        super().__init__(stack, loss, plan, generator)
+        super().__init__(stack, loss, plan, generator, decayed_weights(stack))
         self.stack, self.sparsity, self.updates = stack, sparsity, updates
         x = loss.data.train.x
         finest = max(block.splines.grid_size for block in stack.blocks)
@@ -54,7 +55,7 @@ class StackDescent(Descent):
             x = block(x)
         penalty = torch.stack(penalties).sum()
         self.penalty = float(penalty.detach())
-        return self.loss(x, batch.y) + self.sparsity.lamb * penalty, x
+        return self.loss(x, batch.y, batch.weights) + self.sparsity.lamb * penalty, x
 
     def before_step(self, index: int) -> bool:
         if not self.updates.due(index):

@@ -1,194 +1,116 @@
-"""One file per model: a NumPy archive of plain arrays, and a JSON header that describes them."""
+"""One file per model: its state dict, and a header that says how to build it."""
 
-import json
-import os
-import shutil
-import uuid
 import zipfile
 import zlib
-from pathlib import Path
-from typing import Any
+from typing import ClassVar, TypeVar
 
-import numpy as np
-import torch
-from torch import nn
+from torch import Tensor, nn
 
+from kan_kernels.data.archive import FilePath, Header, read_archive, write_archive
+from kan_kernels.functional.activations import Activation
 from kan_kernels.functional.arguments import FLOAT_DTYPES
-from kan_kernels.layers.block import KANBlock
-from kan_kernels.layers.kan import FusedKANLayer
-from kan_kernels.layers.library import BUILT_IN_NAMES, LIBRARY, SymbolicFunction
-from kan_kernels.layers.stack import KANStack, Stack
-from kan_kernels.layers.symbolic import SymbolicEdge
+from kan_kernels.layers.model import Model
+from kan_kernels.layers.symbolic import MissingFunction
 
-FORMAT = "kan_kernels.KAN"
-VERSION = 1
+VERSION = 2
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 
-FilePath = str | os.PathLike[str]
+_PREFIX = "kan_kernels."
+_MALFORMED = (ValueError, KeyError, TypeError, IndexError, AttributeError, RuntimeError)
+_UNREADABLE = (OSError, EOFError, zipfile.BadZipFile, zlib.error)
 
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
-_PROBES = (-2.3, -0.6, 0.3, 0.8, 1.9)
+Saved = TypeVar("Saved", bound="SavedModel")
 
 
-class _MissingFunction(ValueError):
-    """The file is sound, but names a function that this process lacks."""
+class SavedModel(Model):
+    """A model with `save` and `load`. A subclass says how to describe and rebuild its modules."""
 
+    kind: ClassVar[str]  # the class that can read its files
 
-def save(stack: KANStack, path: FilePath) -> None:
-    """Write the model, but no training rows. A file already at `path` stays until that succeeds."""
-    header = _header(stack)
-    arrays: dict[str, Any] = {
-        name: (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-        for name, value in stack.state_dict().items()
-    }
-    try:
-        restored = _restore(KANStack, header, arrays)
-        if _modules(restored) != _modules(stack):
-            raise ValueError("it has modules of its own")
-    except (ValueError, RuntimeError) as error:
-        raise ValueError(f"cannot save this model, as it could not be restored: {error}") from None
-    arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    def architecture(self) -> Header:
+        """The header entries from which `from_architecture` builds modules of the same shapes."""
+        raise NotImplementedError
 
-    target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {path}: there is no folder {target.parent}")
-    try:
-        with open(draft, "xb") as file:
-            if target.is_file():
-                shutil.copymode(target, draft)
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    finally:
-        draft.unlink(missing_ok=True)
+    @classmethod
+    def from_architecture(cls: type[Saved], header: Header, tensors: dict[str, Tensor]) -> Saved:
+        """A model on the CPU that can load `tensors`, which this may upgrade in place."""
+        raise NotImplementedError
 
+    def save(self, path: FilePath) -> None:
+        """Write the model to one file, without any training rows.
 
-def load(kind: type[Stack], path: FilePath) -> Stack:
-    """Read a model onto the CPU. Nothing in the file is run."""
-    damage = (ValueError, KeyError, TypeError, IndexError, AttributeError, RuntimeError)
-    with open(path, "rb") as file:
+        Args:
+            path: where to write. A file that is already there stays until the new one is whole.
+
+        Example:
+            >>> import os, tempfile, kan_kernels as kk
+            >>> path = os.path.join(tempfile.mkdtemp(), "model.kan")
+            >>> kk.FastKAN([2, 4, 1]).save(path)
+            >>> kk.FastKAN.load(path).width
+            [2, 4, 1]
+        """
+        frozen = [name for name, weight in self.named_parameters() if not weight.requires_grad]
+        header = {"format": _PREFIX + self.kind, "version": VERSION, **self.architecture()}
+        header |= {"frozen": frozen, "training": self.training}
+        tensors = {name: value.cpu() for name, value in self.state_dict().items()}
         try:
-            with zipfile.ZipFile(file) as archive:
-                if (broken := archive.testzip()) is not None:
-                    raise ValueError(f"the checksum of {broken} is wrong")
-                arrays = {
-                    name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
-                    for name in archive.namelist()
-                }
-            header = json.loads(arrays.pop("header").tobytes())
-            if header["format"] != FORMAT:
-                raise ValueError(f"its format is {header['format']!r}")
-            if header["version"] <= VERSION:
-                return _restore(kind, header, arrays)
-        except _MissingFunction as error:
-            raise ValueError(f"cannot load {path}: {error}") from None
-        except (*damage, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise ValueError(f"{path} is damaged, or is not from KAN.save: {error}") from error
-    raise ValueError(
-        f"{path} has format version {header['version']}, but this kan_kernels reads up to "
-        f"{VERSION}: upgrade it"
-    )
-
-
-def _modules(stack: KANStack) -> list[tuple[str, type]]:
-    return [(name, type(module)) for name, module in stack.named_modules() if name]
-
-
-def _header(stack: KANStack) -> dict[str, Any]:
-    own_functions = {}
-    for level, block in enumerate(stack.blocks):
-        if callable(block.splines.base_activation):
+            if _modules(self._restore(header, dict(tensors))) != _modules(self):
+                raise ValueError("it has modules of its own")
+        except _MALFORMED as error:
             raise ValueError(
-                f"cannot save layer {level}: its base function is code, which a file does not "
-                "hold. Use a named one, or save the state_dict"
-            )
-        for source, target, function in block.symbolic.edges:
-            if not function.is_registered:
+                f"cannot save this model, as it could not be restored: {error}"
+            ) from None
+        write_archive(path, header, tensors)
+
+    @classmethod
+    def load(cls: type[Saved], path: FilePath) -> Saved:
+        """Read a model onto the CPU. Nothing in the file is run.
+
+        Args:
+            path: a file that `save` of the same class wrote, in this version or an earlier one.
+        """
+        with open(path, "rb") as file:
+            try:
+                header, tensors = read_archive(file)
+                if not header["format"].startswith(_PREFIX):
+                    raise ValueError(f"its format is {header['format']!r}")
+                kind, version = header["format"].removeprefix(_PREFIX), header["version"]
+                if version <= VERSION and kind == cls.kind:
+                    return cls._restore(header, tensors)
+            except MissingFunction as error:
+                raise ValueError(f"cannot load {path}: {error}") from None
+            except (*_MALFORMED, *_UNREADABLE) as error:
                 raise ValueError(
-                    f"cannot save edge ({level}, {source}, {target}): its function is code, which "
-                    "a file does not hold. Name it with add_symbolic, and fix the edge to that name"
-                )
-            if function.name not in BUILT_IN_NAMES:
-                own_functions[function.name] = _fingerprint(function)
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "layers": [_describe(block) for block in stack.blocks],
-        "functions": own_functions,
-        "in_features": stack.in_features,
-        "input_id": stack.input_id,
-        "feature_names": stack.feature_names,
-        "frozen": [name for name, weight in stack.named_parameters() if not weight.requires_grad],
-        "seed": stack.seed,
-        "fit_count": stack.fit_count,
-        "untrained": stack.is_untrained,
-        "training": stack.training,
-    }
+                    f"{path} is damaged, or is not from {cls.kind}.save: {error}"
+                ) from error
+        if version > VERSION:
+            raise ValueError(
+                f"{path} has format version {version}, but this kan_kernels reads up to "
+                f"{VERSION}: upgrade it"
+            )
+        raise ValueError(f"{path} holds a model of the class {kind}: read it with {kind}.load")
+
+    @classmethod
+    def _restore(cls: type[Saved], header: Header, tensors: dict[str, Tensor]) -> Saved:
+        model = cls.from_architecture(header, tensors)
+        model.load_state_dict(tensors)
+        for name in header["frozen"]:
+            model.get_parameter(name).requires_grad_(False)
+        return model.train(header["training"])
 
 
-def _describe(block: KANBlock) -> dict[str, Any]:
-    splines = block.splines
-    return {
-        "dtype": str(splines.coefficients.dtype).removeprefix("torch."),
-        "spline_order": splines.spline_order,
-        "grid_range": splines.grid_range,
-        "base_activation": splines.base_activation,
-        "outside": splines.outside,
-        "arities": block.arities,
-        "symbolic": [[source, target, f.name] for source, target, f in block.symbolic.edges],
-    }
+def dtype_name(weight: Tensor) -> str:
+    return str(weight.dtype).removeprefix("torch.")
 
 
-def _fingerprint(function: SymbolicFunction) -> list[float]:
-    values = function.apply(torch.tensor(_PROBES, dtype=torch.float64))
-    return values.nan_to_num(0, 0, 0).tolist()
-
-
-def _restore(kind: type[Stack], header: dict[str, Any], arrays: dict[str, Any]) -> Stack:
-    for name, values in header["functions"].items():
-        if name not in LIBRARY:
-            raise _MissingFunction(f"it uses the function {name!r}; call add_symbolic first")
-        if not np.allclose(_fingerprint(LIBRARY[name]), values, rtol=1e-6, atol=1e-12):
-            raise _MissingFunction(f"it was saved with a different function named {name!r}")
-    blocks = [
-        _empty_block(layer, arrays[f"layers.{level}.splines.coefficients"].shape)
-        for level, layer in enumerate(header["layers"])
-    ]
-    if any(a.out_features != b.in_features for a, b in zip(blocks, blocks[1:], strict=False)):
-        raise ValueError("the layers' widths do not match")
-    stack = kind.__new__(kind)
-    KANStack.__init__(stack, blocks, int(header["seed"]))
-    nn.Module.load_state_dict(stack, {name: torch.tensor(array) for name, array in arrays.items()})
-    stack.in_features, stack.input_id = int(header["in_features"]), list(header["input_id"])
-    columns = sorted(index for index in set(stack.input_id) if 0 <= index < stack.in_features)
-    if len(columns) != blocks[0].in_features or len(columns) != len(stack.input_id):
-        raise ValueError("input_id does not match the first layer")
-    stack.feature_names, stack.fit_count = header["feature_names"], int(header["fit_count"])
-    for name in header["frozen"]:
-        stack.get_parameter(name).requires_grad_(False)
-    stack.is_untrained = header["untrained"]
-    return stack.train(header["training"])
-
-
-def _empty_block(layer: dict[str, Any], shape: tuple[int, int, int]) -> KANBlock:
-    inputs, count, sums = shape
-    options = ("spline_order", "grid_range", "base_activation", "outside")
-    dtype = _DTYPES[layer["dtype"]]
-    with torch.random.fork_rng(devices=[]):
-        splines = FusedKANLayer(
-            inputs,
-            sums,
-            device="cpu",
-            dtype=dtype,
-            grid_size=count - layer["spline_order"],
-            **{name: layer[name] for name in options},
+def named_activation(activation: Activation, level: int) -> str | None:
+    if callable(activation):
+        raise ValueError(
+            f"cannot save layer {level}: its base function is code, which a file does not hold. "
+            "Use a named one, or save the state_dict"
         )
-    block = KANBlock(splines, layer["arities"])
-    if block.plain_count < 0 or any(arity < 2 for arity in block.arities):
-        raise ValueError(f"{sums} sums cannot feed products of {block.arities}")
-    edges = [SymbolicEdge(i, j, LIBRARY[name]) for i, j, name in layer["symbolic"]]
-    if not all(i in range(inputs) and j in range(sums) for i, j, _ in edges):
-        raise ValueError("a symbolic edge lies outside its layer")
-    block.symbolic.assign((edge, torch.zeros(4, dtype=dtype, device="cpu")) for edge in edges)
-    return block
+    return activation
+
+
+def _modules(model: nn.Module) -> list[tuple[str, type]]:
+    return sorted((name, type(module)) for name, module in model.named_modules() if name)

@@ -9,8 +9,8 @@ from sklearn.datasets import load_iris, make_friedman1
 from torch import nn
 
 from kan_kernels.layers.library import find_function
+from kan_kernels.models.fastkan import FastKAN
 from kan_kernels.models.kan import KAN
-from kan_kernels.optim.descent import fit_module
 from kan_kernels.workflow.marquardt import jacobian
 from tests.workflow.helpers import (
     QUIET,
@@ -179,7 +179,7 @@ def test_bad_input_is_named_and_changes_nothing(change, message):
     with pytest.raises(ValueError, match=message):
         model.fit(options.pop("x"), options.pop("y"), **options, **QUIET)
     assert same_state(model, before)
-    assert model.is_untrained
+    assert not model.is_fitted
 
 
 def test_marquardt_refuses_a_million_weights_and_auto_avoids_it():
@@ -217,7 +217,7 @@ def test_ctrl_c_in_a_line_search_leaves_the_last_step():
     with pytest.raises(KeyboardInterrupt):
         model.fit(data, loss_fn=loss_fn, metrics=[lambda: seen.append(state(model)) or 0], **QUIET)
     assert same_state(model, seen[-1])
-    assert not model.is_untrained
+    assert model.is_fitted
 
 
 @each_optimiser
@@ -295,12 +295,7 @@ def test_the_default_stops_gradient_descent_before_it_learns_the_noise():
     x = torch.randn(500, 10)
     y, errors = x[:, :1] + torch.randn(500, 1), []
     for steps in (None, 15):
-        module = nn.Sequential(nn.Linear(10, 30), nn.Tanh(), nn.Linear(30, 1))
-        fit_module(module, 10, 1, x[:300], y[:300], steps=steps, **QUIET)
+        module = FastKAN([10, 8, 1], seed=0)
+        module.fit(x[:300], y[:300], steps=steps, **QUIET)
         errors.append(rmse(module, x[300:], y[300:]))
-    assert errors[0] < 1.25 < 1.5 < errors[1]
-
-
-def test_any_module_can_be_fitted():
-    x = np.random.default_rng(0).normal(size=(50, 3)).astype("float32")
-    assert fit_module(nn.Linear(3, 1), 3, 1, x, x.sum(1), steps=2, **QUIET)["train_loss"][-1] < 1e-4
+    assert errors[0] < 1.35 < 1.4 < errors[1]

@@ -109,12 +109,12 @@ def test_copies_keep_the_sample_and_pickles_do_not():
     assert copy.deepcopy(model).sample is not None
 
 
-def test_a_loaded_state_dict_counts_as_trained():
+def test_a_loaded_state_dict_says_whether_it_was_fitted():
     trained, data = fitted_exp_sin()
     model = model64([2, 1, 1], 20, seed=5)
-    assert model.refine(40).is_untrained
+    assert not model.refine(40).is_fitted
     model.load_state_dict(trained.state_dict())
-    assert not model.is_untrained
+    assert model.is_fitted
     assert model.fit(data, opt="LBFGS", steps=1, **QUIET)["train_loss"][0] < 1e-3
 
 

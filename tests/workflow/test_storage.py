@@ -59,7 +59,7 @@ def test_a_file_of_format_1_loads_whole():
     torch.testing.assert_close(model(x), expected, rtol=1e-12, atol=0)
     assert (model.width, model.grid, model.k) == ([[2, 0], [1, 1], [1, 0]], [3, 4], [2, 3])
     assert (model.feature_names, model.input_id) == (["age", "unused", "größe"], [0, 2])
-    assert (model.seed, model.fit_count, model.is_untrained) == (7, 1, False)
+    assert (model.seed, model.fit_count, model.is_fitted) == (7, 1, True)
     assert model.blocks[1].function_on(0, 0).name == "sin"
     assert not model.blocks[0].splines.base_weight.requires_grad
 
@@ -131,10 +131,10 @@ def test_damage_is_reported_or_harmless(path):
 
 def test_newer_and_foreign_files(path):
     model64([2, 1]).save(path)
-    rewrite(path, {"version": 2})
-    with pytest.raises(ValueError, match="version 2.*upgrade"):
+    rewrite(path, {"version": 3})
+    with pytest.raises(ValueError, match="version 3.*upgrade"):
         KAN.load(path)
-    rewrite(path, {"version": 1}, **{"layers.0.gain": np.array([{"a": 1}], dtype=object)})
+    rewrite(path, {"version": 2}, **{"layers.0.gain": np.array([{"a": 1}], dtype=object)})
     with pytest.raises(ValueError, match="allow_pickle"):
         KAN.load(path)
     torch.save(model64([2, 1]).state_dict(), path)
