@@ -13,7 +13,7 @@
 
 namespace kan {
 
-constexpr int kMaxFields = 32;
+constexpr int kMaxFields = 48;
 
 struct Export {
   const char* name;

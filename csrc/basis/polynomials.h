@@ -6,23 +6,19 @@
 namespace kan {
 
 // Walks up the three-term recurrence, from degree 0. Each quantity is a Taylor series in x that is
-// cut off after `order`, so the same recurrence gives the derivatives. Math supplies tanh.
-template <class Math, bool Legendre>
+// cut off after `order`, so the same recurrence gives the derivatives.
+template <class T, class V, bool Legendre>
 class TanhPolynomials {
-  using T = typename Math::Scalar;
-  using V = typename Math::Value;
-
  public:
   static constexpr int work_size(int order) { return 3 * (order + 1); }
 
-  KAN_INLINE TanhPolynomials(V x, int order, V* work)
+  // `slope` is the derivative of tanh at x, and is read only from order 1 on.
+  KAN_INLINE TanhPolynomials(V x, V tanh, V slope, int order, V* work)
       : order_(order), tanh_(work), lower_(work + order + 1), current_(work + 2 * (order + 1)) {
-    V slope;
-    Math::tanh(x, tanh_[0], slope);
     const V zero_or_nan = x - x;  // an infinite x must not pass for a far-away one
     KAN_UNROLL_2
     for (int n = 0; n <= order; ++n) {
-      if (n == 1) tanh_[1] = slope;
+      if (n <= 1) tanh_[n] = n ? slope : tanh;
       if (n > 1) tanh_[n] = product(tanh_, tanh_, n - 1) / T(-n);  // since tanh' = 1 - tanh²
       lower_[n] = tanh_[n];  // as degree -1, this makes Chebyshev's first step like the others
       current_[n] = T(n == 0) + zero_or_nan;

@@ -77,6 +77,25 @@ void store_columns(const T* columns, int64_t stride, int64_t rows, int64_t width
   }
 }
 
+template <class T>
+void transpose_matrix(const T* from, int64_t stride, int64_t rows, int64_t width, T* to,
+                      int64_t to_stride) {
+  constexpr int L = kLanes<T>;
+  // Rows far apart share a few sets of the cache, so only a vector's worth of them is in use at
+  // once.
+  const bool by_rows = stride > to_stride;
+  for (int64_t outer = 0; outer < (by_rows ? rows : width); outer += L) {
+    for (int64_t inner = 0; inner < (by_rows ? width : rows); inner += L) {
+      const int64_t row = by_rows ? outer : inner, column = by_rows ? inner : outer;
+      const int64_t height = min(rows - row, L), length = min(width - column, L);
+      transpose_block(from + row * stride + column, stride, height, length,
+                      to + column * to_stride + row, to_stride, length, height, false);
+    }
+  }
+}
+
+template void transpose_matrix(const float*, int64_t, int64_t, int64_t, float*, int64_t);
+template void transpose_matrix(const double*, int64_t, int64_t, int64_t, double*, int64_t);
 template void load_columns(const float*, int64_t, int64_t, int64_t, float*, int64_t);
 template void load_columns(const double*, int64_t, int64_t, int64_t, double*, int64_t);
 template void store_columns(const float*, int64_t, int64_t, int64_t, float*, int64_t, bool);

@@ -15,4 +15,9 @@ template <class T>
 void store_columns(const T* columns, int64_t stride, int64_t rows, int64_t width, T* matrix,
                    int64_t matrix_stride, bool add);
 
+// Writes the transpose of `rows` x `width`, and touches nothing around either matrix.
+template <class T>
+void transpose_matrix(const T* from, int64_t stride, int64_t rows, int64_t width, T* to,
+                      int64_t to_stride);
+
 }  // namespace kan

@@ -57,7 +57,7 @@ void forward(const Layer<T>& layer, const T* pivot, T* sums, Range all_samples, 
       reader.read(samples, i, records.get(), record_size);
       for (int64_t o = 0; o < layer.out; o += kChunk) {
         const Range chunk{o, min(o + kChunk, layer.out)};
-        layer.pack(i, chunk, weights.get(), {0, layer.rows});
+        layer.pack(i, chunk, weights.get(), round_up(chunk.size(), L), {0, layer.rows});
         Layer<T>::with_chunk(chunk.size(), [&](auto vectors, auto lanes) {
           constexpr int Vectors = vectors;
           const int64_t edge = i * layer.out + o;

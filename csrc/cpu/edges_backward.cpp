@@ -1,7 +1,7 @@
 // The backward pass of a layer of edges: all of its gradients in one walk over the samples.
 #include "../binding.h"
+#include "backward.h"
 #include "narrow.h"
-#include "sorted_chunk.h"
 
 namespace kan {
 namespace {
@@ -12,46 +12,24 @@ struct BackwardArguments {
   Gradients<void> gradients;
 };
 
-constexpr int kGradBytes = 1 << 20;  // of the output's gradient, per pass over the inputs
-
+// The gradient as a plain matrix, [sample][output].
 template <class T>
-void backward_wide(const Layer<T>& layer, const T* grad, Range all_samples, Range inputs,
-                   const Gradients<T>& into) {
-  constexpr int L = kLanes<T>, kChunk = kChunkVectors * L;
-  // A fine grid needs a longer tile for its runs to be worth their set-up.
-  const int64_t tile = round_up(min(all_samples.size(), max(512, min(40 * layer.count, 2048))), L);
-  const int64_t block = max(1, kGradBytes / (tile * kChunk * sizeof(T))) * kChunk;
-  Buffer<T> packed(tile * min(block, round_up(layer.out, L)));  // [chunk][sample]
-  int64_t first_output = 0;
+class GradientMatrix final : public OutputGradient<T> {
+ public:
+  GradientMatrix(const T* grad, int64_t outputs) : grad_(grad), outputs_(outputs) {}
 
-  const auto pack_grad = [&](Range samples, Range outputs) {
-    first_output = outputs.begin;
-    for (int64_t o = outputs.begin; o < outputs.end; o += kChunk) {
-      const int64_t size = min(kChunk, outputs.end - o), width = round_up(size, L);
-      T* to = &packed[(o - outputs.begin) * tile];
-      const T* from = grad + samples.begin * layer.out + o;
-      for (int64_t b = 0; b < samples.size(); ++b, from += layer.out) {
-        for (int64_t at = 0; at < width; at += L)
-          store(to + b * width + at, load(from + at, size - at));
-      }
-      for (int64_t at = 0; into.bias && at < width; at += L) {
-        Vec<T> sums[4] = {};
-        int64_t b = 0;
-        for (; b + 4 <= samples.size(); b += 4) {
-          KAN_UNROLL
-          for (int n = 0; n < 4; ++n) sums[n] += load(to + (b + n) * width + at);
-        }
-        for (; b < samples.size(); ++b) sums[0] += load(to + b * width + at);
-        const Vec<T> sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-        deposit(into.bias + o + at, sum, size - at, samples.begin > all_samples.begin);
-      }
+  void read(Range samples, Range chunk, T* rows, int64_t stride) override {
+    const int64_t outputs = outputs_, size = chunk.size();
+    const T* from = grad_ + samples.begin * outputs + chunk.begin;
+    for (int64_t b = 0; b < samples.size(); ++b, from += outputs, rows += stride) {
+      for (int64_t at = 0; at < size; at += kLanes<T>) store(rows + at, load(from + at, size - at));
     }
-  };
-  walk_sorted(layer, all_samples, inputs, into, tile, block, false, pack_grad,
-              [&](const SortedChunk<T>& chunk) {
-                add_chunk(layer, chunk, &packed[(chunk.outputs.begin - first_output) * tile]);
-              });
-}
+  }
+
+ private:
+  const T* const grad_;
+  const int64_t outputs_;
+};
 
 // by_weights[row][o] = Σ_b term[row][b] grad[o][b], picking each row's term out of the windows.
 template <class T, int Outputs, int Window>
@@ -65,8 +43,8 @@ void sum_narrow_rows(const Layer<T>& layer, const T* records, int64_t record_siz
     for (int64_t v = 0; v < vectors; ++v) {
       const T* record = records + v * record_size;
       Vec<T> term{};
-      if (is_base) {
-        term = load(record + (1 + window) * L);
+      if (is_base || window == layer.count) {
+        term = load(record + (1 + (is_base ? window : row)) * L);
       } else {
         const IntVec<T> start = window_starts(record);
         KAN_UNROLL_4
@@ -110,7 +88,7 @@ void backward_narrow(const Layer<T>& layer, const T* grad, Range all_samples, Ra
               layer.window == 4 ? sum_narrow_rows<T, outputs, 4> : sum_narrow_rows<T, outputs, 0>;
           sum(layer, records.get(), record_size, vectors, columns.get(), kStride, by_weights.get());
         });
-        unpack(layer, into, i, {0, out}, by_weights.get(), {0, layer.rows}, add);
+        unpack(layer, into, i, {0, out}, by_weights.get(), L, {0, layer.rows}, add);
       }
       if (!into.x) continue;
       T* by_x = x_gradient.column(i);
@@ -133,11 +111,13 @@ const char* edges_backward(const BackwardArguments& a) {
     const Layer<T> layer(a.layer);
     const Gradients<T> all = typed<T>(a.gradients);
     // The narrow form visits every row of weights for every sample.
-    const bool narrow =
-        is_narrow(layer) && (!all.coefficients || layer.count * (5 + layer.out) <= 16 * kLanes<T>);
+    const bool narrow = is_narrow(layer) && (!all.coefficients || layer.is_dense() ||
+                                             layer.count * (5 + layer.out) <= 16 * kLanes<T>);
     split_backward(layer, all, [&](Range samples, Range inputs, const Gradients<T>& into) {
-      (narrow ? backward_narrow<T> : backward_wide<T>)(layer, static_cast<const T*>(a.grad),
-                                                       samples, inputs, into);
+      const T* grad = static_cast<const T*>(a.grad);
+      if (narrow) return backward_narrow(layer, grad, samples, inputs, into);
+      GradientMatrix<T> matrix(grad, layer.out);
+      backward_wide<T>({layer, matrix, samples, inputs, into});
     });
   });
 }

@@ -1,6 +1,7 @@
 // The forward pass of a layer of edges, in three forms: wide, narrow, and for a few samples.
 #include "../binding.h"
 #include "narrow.h"
+#include "panels.h"
 
 namespace kan {
 namespace {
@@ -11,123 +12,27 @@ struct ForwardArguments {
   void* y;
 };
 
-constexpr int kTile = 512;
-constexpr int kPanelBytes = 20 << 10;  // packed weights stay in the first-level cache
-constexpr int kMaxOutputs = 1024;      // per pass over the inputs
-
-template <class T>
-struct Panel {
-  const T* weights;  // [input][row][chunk's width]
-  const T* records;  // [vector of samples][input]
-  int64_t inputs, rows, record_size, record_stride;
-  int window;
-  bool has_base;
-};
-
-// sums[sample][chunk] += the panel's edges. A few samples' sums stay in registers meanwhile.
-// `Whole` says that the window is the whole basis, so that the samples share their loads.
-template <class T, int Vectors, int Window, bool Whole = false>
-void add_panel(const Panel<T> panel, int64_t samples, T* sums, bool first, Prefetcher& prefetcher) {
-  constexpr int L = kLanes<T>, Width = Vectors * L;
-  constexpr int S = min(L, 8 * Vectors <= kRegisters ? 4 : 2);
-  const int window = Window ? Window : panel.window;
-  prefetcher.spread_over(samples / S);
-  for (int64_t b = 0; b < samples; b += S, sums += S * Width) {
-    prefetcher.step();
-    Vec<T> sum[S][Vectors] = {};
-    const T* record = panel.records + b / L * panel.record_stride + b % L;
-    const T* weights = panel.weights;
-    for (int64_t i = 0; i < panel.inputs; ++i) {
-      const T* rows[S];
-      KAN_UNROLL
-      for (int s = 0; s < S; ++s)
-        rows[s] = weights + (Whole ? 0 : window_start(record + s) * Width);
-      KAN_UNROLL_4
-      for (int j = 0; j < window; ++j) {
-        KAN_UNROLL
-        for (int s = 0; s < S; ++s) {
-          const T value = record[(1 + j) * L + s];
-          KAN_UNROLL
-          for (int v = 0; v < Vectors; ++v) sum[s][v] += value * load(rows[s] + j * Width + v * L);
-        }
-      }
-      weights += panel.rows * Width;
-      if (panel.has_base) {
-        KAN_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          const Vec<T> base = load(weights - Width + v * L);
-          KAN_UNROLL
-          for (int s = 0; s < S; ++s) sum[s][v] += record[(1 + window) * L + s] * base;
-        }
-      }
-      record += panel.record_size;
-    }
-    KAN_UNROLL
-    for (int n = 0; n < S * Vectors; ++n)
-      deposit(sums + n * L, sum[n / Vectors][n % Vectors], L, !first);
-  }
-}
-
-// A fine grid needs a longer tile to repay its packing.
-template <class T>
-int64_t wide_tile(const Layer<T>& layer) {
-  return max(kTile, min(16 * layer.rows, 2048));
-}
-
 template <class T>
 void forward_wide(const Layer<T>& layer, const T* bias, T* y, Range all_samples,
                   Range all_outputs) {
-  constexpr int L = kLanes<T>, kChunk = kForwardVectors * L;
-  const int64_t tile = round_up(min(all_samples.size(), wide_tile(layer)), L);
-  const int64_t widest = min(kChunk, round_up(all_outputs.size(), L));
-  const int64_t fitting = kPanelBytes / (layer.rows * widest * sizeof(T));
-  const int64_t group = min(layer.in, max(2, min(fitting, 16)));
-
-  const TileReader<T> reader(layer, tile, {0, layer.in}, true, false);
-  const int64_t record_size = reader.record_size(), record_stride = group * record_size;
-  Buffer<T> records(tile / L * record_stride), weights(group * layer.rows * widest);
-  Buffer<T> sums(tile * round_up(min(all_outputs.size(), kMaxOutputs), L));  // [chunk][sample]
-  Prefetcher prefetcher(group * (layer.count + 2));
-
-  all_outputs.in_pieces(kMaxOutputs, kChunk, [&](Range outputs) {
-    all_samples.in_pieces(tile, L, [&](Range samples) {
-      Range{0, layer.in}.in_pieces(group, 1, [&](Range inputs) {
-        for (int64_t n = 0; n < inputs.size(); ++n) {
-          reader.read(samples, inputs.begin + n, &records[n * record_size], record_stride);
-        }
-        const Panel<T> panel{weights.get(), records.get(), inputs.size(), layer.rows,
-                             record_size,   record_stride, layer.window,  layer.has_base};
-        for (int64_t o = outputs.begin; o < outputs.end; o += kChunk) {
-          const Range chunk{o, min(o + kChunk, outputs.end)};
-          const int64_t width = round_up(chunk.size(), L);
-          for (int64_t n = 0; n < inputs.size(); ++n) {
-            layer.template pack<kForwardVectors>(inputs.begin + n, chunk,
-                                                 &weights[n * layer.rows * width], {0, layer.rows});
-          }
-          prefetcher.clear();
-          if (layer.is_large()) layer.prefetch_next(inputs, chunk, outputs, kChunk, prefetcher);
-          T* chunk_sums = &sums[(o - outputs.begin) * tile];
-          with_constant<1, kForwardVectors>(width / L, [&](auto vectors) {
-            const auto add = layer.window == layer.count ? add_panel<T, vectors, 0, true>
-                             : layer.window == 4         ? add_panel<T, vectors, 4>
-                                                         : add_panel<T, vectors, 0>;
-            add(panel, samples.size(), chunk_sums, inputs.begin == 0, prefetcher);
-          });
-        }
-      });
-
-      for (int64_t b = 0; b < samples.size(); ++b) {
-        T* row = y + (samples.begin + b) * layer.out;
-        for (int64_t o = outputs.begin; o < outputs.end; o += kChunk) {
-          const int64_t width = min(kChunk, round_up(outputs.end - o, L));
-          const T* from = &sums[(o - outputs.begin) * tile + b * width];
-          for (int64_t at = o; at < o + width; at += L, from += L) {
-            const int64_t lanes = outputs.end - at;
-            store(row + at, bias ? load(from) + load(bias + at, lanes) : load(from), lanes);
-          }
+  constexpr int L = kLanes<T>;
+  PanelSums<T> panels(layer, all_samples.size(), all_outputs.size(), true);
+  const int64_t chunk_size = panels.chunk_size;
+  panels.for_each_tile(all_samples, all_outputs, [&](Range samples, Range outputs) {
+    panels.sum(samples, outputs, [](Range, const T*) {});
+    const T* const sums = panels.sums(0);
+    const int64_t tile = panels.tile;
+    for (int64_t b = 0; b < samples.size(); ++b) {
+      T* row = y + (samples.begin + b) * layer.out;
+      for (int64_t o = outputs.begin; o < outputs.end; o += chunk_size) {
+        const int64_t width = min(chunk_size, round_up(outputs.end - o, L));
+        const T* from = sums + (o - outputs.begin) * tile + b * width;
+        for (int64_t at = o; at < o + width; at += L, from += L) {
+          const int64_t lanes = outputs.end - at;
+          store(row + at, bias ? load(from) + load(bias + at, lanes) : load(from), lanes);
         }
       }
-    });
+    }
   });
 }
 
@@ -224,7 +129,7 @@ void forward_few(const Layer<T>& layer, const Stored* coefficients, const T* bia
 
 template <class T>
 void forward(const Layer<T>& layer, const T* bias, T* y) {
-  constexpr int L = kLanes<T>, kChunk = kForwardVectors * L;
+  constexpr int L = kLanes<T>, kChunk = 4 * L, kTile = 512;  // the units that tasks are cut in
   if (layer.batch == 0) return;
   const bool narrow = is_narrow(layer), few = layer.batch <= layer.count;
   // Threads that share samples repeat the basis, and those that share outputs repeat the packing.
@@ -232,7 +137,8 @@ void forward(const Layer<T>& layer, const T* bias, T* y) {
   const int64_t wanted = narrow ? 1 : ceil_div(threads, ceil_div(layer.batch, kTile));
   int64_t output_parts = max(1, min(wanted, layer.out / (layer.batch < 64 ? kChunk : 2 * kChunk)));
   int64_t sample_parts = min(threads / output_parts, ceil_div(layer.batch, L));
-  sample_parts *= tasks_each(threads, layer.batch / sample_parts, wide_tile(layer));
+  sample_parts *=
+      tasks_each(threads, layer.batch / sample_parts, PanelSums<T>::longest_tile(layer));
   if (layer.batch >= kTile / 2) output_parts *= tasks_each(threads, layer.out / output_parts, 512);
 
   run_tasks(sample_parts * output_parts, layer.threads, [&](int64_t task) {

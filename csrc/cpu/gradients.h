@@ -18,39 +18,51 @@ Gradients<T> typed(const Gradients<void>& g) {
 }
 
 // Takes the gradient by input i's packed weights, as `Layer::pack` lays them out.
-template <class T>
+template <int MostVectors = kChunkVectors, class T>
 void unpack(const Layer<T>& layer, const Gradients<T>& into, int64_t i, Range outputs,
-            const T* packed, Range span, bool add) {
-  Layer<T>::with_chunk(outputs.size(), [&](auto vectors, auto lanes) {
+            const T* packed, int64_t packed_stride, Range span, bool add) {
+  Layer<T>::template with_chunk<MostVectors>(outputs.size(), [&](auto vectors, auto lanes) {
     constexpr int L = kLanes<T>, Vectors = vectors;
     const int64_t stride = layer.out, edge = i * stride + outputs.begin;
+    const bool has_scale = into.scale;
     Vec<T> times[Vectors], by_scale[Vectors] = {};
     KAN_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       times[v] = layer.scale ? load(layer.scale + edge + v * L, lanes(v)) : broadcast(T(1));
     }
     const int64_t corner = (i * layer.count + span.begin) * stride + outputs.begin;
-    const T* from = packed + span.begin * Vectors * L;
+    const T* from = packed + span.begin * packed_stride;
     T* to = into.coefficients + corner;
     layer.with_coefficients([&](const auto* weights) __attribute__((always_inline)) {
       weights += corner;
       for (int64_t c = min(span.end, layer.count) - span.begin; c > 0;
-           --c, from += Vectors * L, weights += stride, to += stride) {
+           --c, from += packed_stride, weights += stride, to += stride) {
         KAN_UNROLL
         for (int v = 0; v < Vectors; ++v) {
           const Vec<T> by_product = load(from + v * L);
-          by_scale[v] += by_product * load_stored(weights + v * L, lanes(v));
+          if (has_scale) by_scale[v] += by_product * load_stored(weights + v * L, lanes(v));
           deposit(to + v * L, by_product * times[v], lanes(v), add);
         }
       }
     });
     KAN_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      if (into.scale) deposit(into.scale + edge + v * L, by_scale[v], lanes(v), add);
+      if (has_scale) deposit(into.scale + edge + v * L, by_scale[v], lanes(v), add);
       if (span.end > layer.count)
         deposit(into.base_weight + edge + v * L, load(from + v * L), lanes(v), add);
     }
   });
+}
+
+// The same for all rows, and any number of outputs.
+template <class T>
+void unpack_rows(const Layer<T>& layer, const Gradients<T>& into, int64_t i, Range outputs,
+                 const T* packed, int64_t stride, bool add) {
+  constexpr int kVectors = 4, kSize = kVectors * kLanes<T>;
+  for (int64_t o = outputs.begin; o < outputs.end; o += kSize, packed += kSize) {
+    unpack<kVectors>(layer, into, i, {o, min(o + kSize, outputs.end)}, packed, stride,
+                     {0, layer.rows}, add);
+  }
 }
 
 // Lists what `unpack` will write.

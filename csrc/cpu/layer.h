@@ -16,8 +16,8 @@ struct LayerArguments {
   const void *x, *factor, *knots, *coefficients, *scale, *base_weight;
 };
 
-// Outputs are handled in chunks of up to this many vectors. A backward pass needs more registers.
-constexpr int kForwardVectors = 4, kChunkVectors = kRegisters / 8;
+// A backward pass handles outputs in chunks of up to this many vectors.
+constexpr int kChunkVectors = kRegisters / 8;
 
 template <class T>
 struct Layer : BasisShape<T> {
@@ -49,6 +49,9 @@ struct Layer : BasisShape<T> {
     with_storage<T>(storage, coefficients, body);
   }
 
+  // How many leading rows multiply a constant, and so can stay out of the matrix products.
+  int64_t constant_rows() const { return this->starts_with_one && !factor; }
+
   // A rough cost of one forward pass, which decides how many threads are worth waking.
   double cycles() const {
     const double vectors = ceil_div(out, L);
@@ -58,7 +61,7 @@ struct Layer : BasisShape<T> {
   // Copies input i's weights for a chunk of outputs, with the scale applied, to `rows` rows that
   // are padded with zeros to whole vectors. It writes only the rows in `span`.
   template <int MostVectors = kChunkVectors>
-  void pack(int64_t i, Range outputs, T* packed, Range span) const {
+  void pack(int64_t i, Range outputs, T* packed, int64_t packed_stride, Range span) const {
     with_chunk<MostVectors>(outputs.size(), [&](auto vectors, auto lanes) {
       constexpr int Vectors = vectors;
       const int64_t stride = out, edge = i * stride + outputs.begin;
@@ -67,11 +70,11 @@ struct Layer : BasisShape<T> {
       for (int v = 0; v < Vectors; ++v) {
         times[v] = scale ? load(scale + edge + v * L, lanes(v)) : broadcast(T(1));
       }
-      T* to = packed + span.begin * Vectors * L;
+      T* to = packed + span.begin * packed_stride;
       with_coefficients([&](const auto* from) __attribute__((always_inline)) {
         from += (i * this->count + span.begin) * stride + outputs.begin;
         for (int64_t c = min(span.end, this->count) - span.begin; c > 0;
-             --c, from += stride, to += Vectors * L) {
+             --c, from += stride, to += packed_stride) {
           KAN_UNROLL
           for (int v = 0; v < Vectors; ++v)
             store(to + v * L, load_stored(from + v * L, lanes(v)) * times[v]);
@@ -119,6 +122,25 @@ struct Layer : BasisShape<T> {
     if (base_weight) table[count] = base_weight[i * out + o];
   }
 };
+
+// `Layer::pack` for any number of outputs.
+template <class T>
+void pack_rows(const Layer<T>& layer, int64_t i, Range outputs, T* packed, int64_t stride,
+               Range span) {
+  constexpr int kVectors = 4, kSize = kVectors * kLanes<T>;
+  for (int64_t o = outputs.begin; o < outputs.end; o += kSize, packed += kSize)
+    layer.template pack<kVectors>(i, {o, min(o + kSize, outputs.end)}, packed, stride, span);
+}
+
+// Lists where the values that are not constant lie, in the records of so many inputs side by side.
+template <class T>
+void list_varying_terms(const Layer<T>& layer, int64_t inputs, int64_t record_size,
+                        int32_t* offsets) {
+  for (int64_t n = 0; n < inputs; ++n) {
+    for (int64_t j = layer.constant_rows(); j < layer.terms; ++j)
+      *offsets++ = n * record_size + (1 + j) * kLanes<T>;
+  }
+}
 
 // Writes records for tiles of up to `tile` samples. It reads x a cache line of inputs at a time, so
 // within a tile, ask for `inputs` in order.

@@ -10,7 +10,9 @@ constexpr int kNarrowTile = 256;
 template <class T>
 bool is_narrow(const Layer<T>& layer) {
   const int pairs = table_pairs<T>(layer.count);
-  const int64_t most_outputs = pairs == 1 ? kLanes<T> / 2 : pairs ? kLanes<T> / 5 : 0;
+  const int64_t most_outputs = pairs == 1 || layer.is_dense() ? kLanes<T> / 2
+                               : pairs                        ? kLanes<T> / 5
+                                                              : 0;
   return layer.out <= most_outputs && layer.batch >= max(kLanes<T>, layer.count) &&
          layer.storage == kComputeType;
 }
@@ -23,6 +25,16 @@ KAN_INLINE void for_edge_values(const Layer<T>& layer, const T* weights, const T
   constexpr int L = kLanes<T>;
   const bool has_base = layer.has_base;
   const T base_weight = has_base ? weights[layer.count] : 0;
+  if (layer.is_dense()) {
+    const int terms = layer.terms;
+    for (int64_t v = 0; v < vectors; ++v) {
+      Vec<T> sum{};
+      for (int j = 0; j < terms; ++j)
+        sum += load(records + v * record_size + offset + j * L) * weights[j];
+      use(v, sum);
+    }
+    return;
+  }
   const auto run = [&](auto pairs, auto size) __attribute__((always_inline)) {
     const int window = size;
     const Table<T, pairs> table(weights);

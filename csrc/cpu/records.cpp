@@ -158,17 +158,24 @@ void write_gaussians(const Knots centres, int window, const Job<T> job) {
 
 template <class T, bool Legendre>
 void write_polynomials(int count, const Job<T> job) {
-  using Polynomials = TanhPolynomials<VectorMath<T>, Legendre>;
+  using Polynomials = TanhPolynomials<T, Vec<T>, Legendre>;
   constexpr int L = kLanes<T>;
   with_orders(job, [&](auto derivative, auto sets) __attribute__((always_inline)) {
     const int order = derivative + sets - 1;
     constexpr bool any_order = std::is_same_v<decltype(sets), int>;
     Vec<T> in_registers[Polynomials::work_size(1)];
     std::vector<Vec<T>> in_memory(any_order ? Polynomials::work_size(order) : 0);
+    // In a loop of its own, the long chain of one vector's tanh overlaps with the next one's.
+    for (int64_t v = 0; v < job.vectors; ++v) {
+      Vec<T> tanh, slope;
+      VectorMath<T>::tanh(load(job.x + v * L), tanh, slope);
+      store(job.records + v * job.stride + L, tanh);
+      if (order) store(job.records + v * job.stride + 2 * L, slope);
+    }
     for (int64_t v = 0; v < job.vectors; ++v) {
       T* record = job.records + v * job.stride;
       store(record, Vec<T>{});
-      Polynomials polynomials(load(job.x + v * L), order,
+      Polynomials polynomials(load(job.x + v * L), load(record + L), load(record + 2 * L), order,
                               any_order ? in_memory.data() : in_registers);
       for (int k = 1;; ++k, polynomials.next()) {
         store(record + k * L, polynomials.derivative(derivative));

@@ -24,6 +24,12 @@ KAN_INLINE Int<T> window_start(const T* record_lane) {
   return start;
 }
 
+// Where sample b's lane starts among records of that size.
+template <class T>
+KAN_INLINE int64_t lane_offset(uint64_t b, int64_t record_size) {
+  return b / kLanes<T> * record_size + b % kLanes<T>;
+}
+
 template <class T>
 struct BasisShape {
   EdgeOptions options;
@@ -36,6 +42,11 @@ struct BasisShape {
   bool starts_with_one = false;  // whether function 0 is the constant 1
 
   BasisShape(const EdgeOptions& options, int64_t knot_count, bool has_base);
+
+  bool is_dense() const { return window == count; }
+
+  // Whether a window's slopes sum to zero, because the functions sum to one everywhere.
+  bool slopes_cancel() const { return options.basis == kLinearSpline && options.derivative >= 0; }
 };
 
 // Writes records. A new basis is added in records.cpp, and no kernel has to know of it.

@@ -44,7 +44,7 @@ class Runs {
         }
       }
       for (int64_t b = 2 * half; b < samples; ++b)
-        visit(high[window_start(records + offset(b))], b);
+        visit(high[window_start(records + lane_offset<T>(b, record_size))], b);
     };
 
     std::memset(low, 0, 2 * windows_ * sizeof *low);
@@ -65,9 +65,6 @@ class Runs {
   const Run* end() const { return end_; }
   const uint16_t* order() const { return order_.get(); }
   int64_t record_size() const { return record_size_; }
-
-  // Where sample b's lane starts among the records.
-  KAN_INLINE int64_t offset(uint64_t b) const { return b / L * record_size_ + b % L; }
 
  private:
   const int64_t windows_, record_size_;

@@ -66,6 +66,23 @@ KAN_INLINE T* opaque(T* pointer) {
   return pointer;
 }
 
+// sum += a · b, all in registers. Left to itself, GCC loads a shared factor again for each use, and
+// moves sums between registers until the 16 of AVX2 overflow.
+template <class V>
+KAN_INLINE void multiply_add(V& sum, V a, V b) {
+#if defined(__AVX2__) && defined(__FMA__) && !defined(__AVX512F__)
+  V in_place = sum;
+  if constexpr (sizeof a[0] == 4) {
+    asm("vfmadd231ps %2, %1, %0" : "+x"(in_place) : "x"(a), "x"(b));
+  } else {
+    asm("vfmadd231pd %2, %1, %0" : "+x"(in_place) : "x"(a), "x"(b));
+  }
+  sum = in_place;
+#else
+  sum += a * b;
+#endif
+}
+
 template <class T>
 KAN_INLINE Vec<T> broadcast(T scalar) {
   return splat<Vec<T>>(scalar);
@@ -157,16 +174,51 @@ KAN_INLINE Vec<T> unzip(Vec<T> a, Vec<T> b) {
   return shuffle<T, every_other<Odd>>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
 }
 
+// AVX2 shuffles are quick within each 16-byte half of a vector, and for whole halves.
+constexpr bool kHasHalves = kVectorBytes == 32;
+
+template <int L, int Odd>
+constexpr int every_other_in_half(int lane) {
+  const int half = lane / (L / 2), place = 2 * (lane % (L / 2)) + Odd;
+  return place / (L / 2) * L + half * (L / 2) + place % (L / 2);
+}
+
+template <int L, int Upper>
+constexpr int same_half(int lane) {
+  return lane / (L / 2) * L + Upper * (L / 2) + lane % (L / 2);
+}
+
+// `unzip`, for the lower halves and the upper halves apart.
+template <class T, int Odd>
+KAN_INLINE Vec<T> unzip_halves(Vec<T> a, Vec<T> b) {
+  return shuffle<T, every_other_in_half<kLanes<T>, Odd>>(
+      a, b, std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+// The lower or the upper half of a, and then the same half of b.
+template <class T, int Upper>
+KAN_INLINE Vec<T> join_halves(Vec<T> a, Vec<T> b) {
+  return shuffle<T, same_half<kLanes<T>, Upper>>(a, b,
+                                                 std::make_integer_sequence<int, kLanes<T>>{});
+}
+
 // Takes rows of N values, laid end to end in N vectors, to one vector per column.
 template <class T, int N = kLanes<T>>
 KAN_INLINE void transpose(Vec<T>* v) {
+  constexpr bool by_halves = kHasHalves && N == kLanes<T>;
   KAN_UNROLL
   for (int round = 0; round < __builtin_ctz(N); ++round) {
     Vec<T> next[N];
     KAN_UNROLL
     for (int n = 0; n < N / 2; ++n) {
-      next[n] = unzip<T, 0>(v[2 * n], v[2 * n + 1]);
-      next[n + N / 2] = unzip<T, 1>(v[2 * n], v[2 * n + 1]);
+      const Vec<T> a = v[2 * n], b = v[2 * n + 1];
+      if (!by_halves) {
+        next[n] = unzip<T, 0>(a, b), next[n + N / 2] = unzip<T, 1>(a, b);
+      } else if (2 << round < N) {
+        next[n] = unzip_halves<T, 0>(a, b), next[n + N / 2] = unzip_halves<T, 1>(a, b);
+      } else {
+        next[n] = join_halves<T, 0>(a, b), next[n + N / 2] = join_halves<T, 1>(a, b);
+      }
     }
     KAN_UNROLL
     for (int n = 0; n < N; ++n) v[n] = next[n];
@@ -181,7 +233,9 @@ KAN_INLINE Vec<T> sum_each(const T* vectors) {
   } else {
     const Vec<T> a = sum_each<T, N / 2>(vectors),
                  b = sum_each<T, N / 2>(vectors + N / 2 * kLanes<T>);
-    return unzip<T, 0>(a, b) + unzip<T, 1>(a, b);
+    if (!kHasHalves) return unzip<T, 0>(a, b) + unzip<T, 1>(a, b);
+    if (N < kLanes<T>) return unzip_halves<T, 0>(a, b) + unzip_halves<T, 1>(a, b);
+    return join_halves<T, 0>(a, b) + join_halves<T, 1>(a, b);
   }
 }
 

@@ -1,5 +1,7 @@
 #include "sorted_chunk.h"
 
+#include "backward.h"
+
 namespace kan {
 namespace {
 
@@ -44,7 +46,7 @@ void add_terms(const SortedChunk<T>& chunk, const T* grad, int first_term, int64
     const auto* held = kFit || !ByX ? weights : opaque(weights);
     chunk.prefetcher.step();
     for (; n < run.end; ++n) {
-      const uint64_t b = order[n], lane = b / L * record_size + b % L;
+      const uint64_t b = order[n], lane = lane_offset<T>(b, record_size);
       const T *value = opaque(values + lane), *slope = opaque(slopes + lane);
       const T* row = opaque(grad + b * Width);
       Vec<T> g[Vectors], edge_slope[Vectors];
@@ -82,8 +84,7 @@ void add_terms(const SortedChunk<T>& chunk, const T* grad, int first_term, int64
 
 template <class T>
 void add_chunk(const Layer<T>& layer, const SortedChunk<T>& chunk, const T* grad) {
-  const bool balanced = layer.options.basis == kLinearSpline && layer.options.derivative >= 0 &&
-                        layer.has_base && layer.terms == kMaxTerms;
+  const bool balanced = layer.slopes_cancel() && layer.has_base && layer.terms == kMaxTerms;
   Range{0, layer.terms}.in_pieces(kMaxTerms, 1, [&](Range terms) {
     const int64_t base_row = layer.has_base && terms.end == layer.terms ? layer.count : -1;
     with_constant<2, kMaxTerms>(terms.size(), [&](auto size) {
@@ -101,6 +102,28 @@ void add_chunk(const Layer<T>& layer, const SortedChunk<T>& chunk, const T* grad
   });
 }
 
+template <class T>
+void backward_in_one_pass(const BackwardTask<T>& task) {
+  constexpr int kGradBytes = 1 << 20;  // of the output's gradient, per pass over the inputs
+  const Layer<T>& layer = task.layer;
+  // A fine grid needs a longer tile for its runs to be worth their set-up.
+  const int64_t tile =
+      round_up(min(task.samples.size(), max(512, min(40 * layer.count, 2048))), kLanes<T>);
+  const int64_t block = task.outputs_within(kGradBytes, tile);
+  Buffer<T> packed(tile * min(block, round_up(layer.out, kLanes<T>)));
+  int64_t first_output = 0;
+  const auto prepare = [&](Range samples, Range outputs) {
+    first_output = outputs.begin;
+    task.pack_grad(samples, outputs, tile, false, packed.get());
+  };
+  walk_sorted(layer, task.samples, task.inputs, task.into, tile, block, false, prepare,
+              [&](const SortedChunk<T>& chunk) {
+                add_chunk(layer, chunk, &packed[(chunk.outputs.begin - first_output) * tile]);
+              });
+}
+
+template void backward_in_one_pass(const BackwardTask<float>&);
+template void backward_in_one_pass(const BackwardTask<double>&);
 template void add_chunk(const Layer<float>&, const SortedChunk<float>&, const float*);
 template void add_chunk(const Layer<double>&, const SortedChunk<double>&, const double*);
 

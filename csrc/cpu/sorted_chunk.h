@@ -71,7 +71,7 @@ void walk_sorted(const Layer<T>& layer, Range all_samples, Range inputs, const G
           const Range chunk{o, min(o + kChunk, outputs.end)};
           const int64_t width = round_up(chunk.size(), L);
           for_each_span([&](Range span) {
-            if (into.x || always_values) layer.pack(i, chunk, weights.get(), span);
+            if (into.x || always_values) layer.pack(i, chunk, weights.get(), width, span);
             if (!into.coefficients) return;
             std::memset(&by_weights[span.begin * width], 0, span.size() * width * sizeof(T));
           });
@@ -86,8 +86,9 @@ void walk_sorted(const Layer<T>& layer, Range all_samples, Range inputs, const G
                                into.x ? by_x.get() : nullptr, o == outputs.begin, prefetcher});
           if (!into.coefficients) continue;
           const bool add = sparse || samples.begin > all_samples.begin;
-          for_each_span(
-              [&](Range span) { unpack(layer, into, i, chunk, by_weights.get(), span, add); });
+          for_each_span([&](Range span) {
+            unpack(layer, into, i, chunk, by_weights.get(), width, span, add);
+          });
         }
         if (!into.x) continue;
         T* column = x_gradient.column(i);
