@@ -1,6 +1,6 @@
 """Time two back ends on the same spline layers, beside the one that is chosen automatically.
 
-On a GPU this shows where `beats_triton` should draw its lines.
+On a GPU this shows whether the cost model in `backends/costs.py` picks the faster one.
 """
 
 import argparse
@@ -17,7 +17,9 @@ from benchmarks.case import Setting, training
 from benchmarks.measure import Job, median_ms
 from benchmarks.report import table, write_results
 from benchmarks.spline_cases import spline_layer
-from kan_kernels.backends.choice import choose
+from kan_kernels.backends.choice import AUTO, choose
+from kan_kernels.backends.interface import KernelCall
+from kan_kernels.bases.options import LINEAR_SPLINE, EdgeOptions
 
 SHAPES = [
     (65536, 64, 64, 5), (65536, 64, 64, 20), (65536, 64, 64, 50), (65536, 64, 64, 100),  # grid
@@ -40,11 +42,13 @@ def time_shape(setting: Setting, backends: list[str], shape: tuple[int, ...]) ->
     if not difference < torch.finfo(setting.dtype).eps ** 0.5:
         raise RuntimeError(f"{shape}: the back ends' gradients differ by {difference:.3g}")
     ms = median_ms(jobs, setting.device)
+    options = EdgeOptions(LINEAR_SPLINE, layer.spline_order)
+    inputs = (x, None, layer.knots, *layer.parameters())
     return {
         "batch, in, out, grid": str(shape),
         **{f"{backend} ms": value for backend, value in ms.items()},
         "faster": min(ms, key=ms.__getitem__),
-        "chosen": choose("edges", x, layer.coefficients),
+        "chosen": choose(AUTO, KernelCall("edges", options, x, layer.coefficients, inputs)),
     }
 
 

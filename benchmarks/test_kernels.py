@@ -4,9 +4,15 @@ import pytest
 import torch
 
 import kan_kernels as kk
-from kan_kernels.backends.choice import choose, kernels
+from kan_kernels.backends.choice import AUTO, kernels_for
+from kan_kernels.backends.interface import KernelCall
 from kan_kernels.bases.options import GAUSSIAN, LINEAR_SPLINE, EdgeOptions, RbfOptions
+from kan_kernels.ops.basis import basis
+from kan_kernels.ops.edge_sums import edge_sums
+from kan_kernels.ops.edges import edges
+from kan_kernels.ops.rbf import rbf
 
+OPS = {op.name: op for op in (edges, basis, edge_sums, rbf)}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -39,10 +45,16 @@ def calls(batch, in_features, out_features):
 @torch.no_grad()
 def test_kernel(benchmark, name, direction, shape):
     op, options, inputs, main = calls(*shape)[name]
-    module = kernels(choose(op, inputs[0], inputs[main]), op)
+    module = kernels_for(AUTO, KernelCall(op, options, inputs[0], inputs[main], inputs))
     y = module.forward(options, *inputs)
     needs = (True, *(value is not None and value.requires_grad for value in inputs[1:]))
-    backward = (options, needs, torch.randn_like(y), *inputs, *[y] * (op == "rbf"))
+    backward = (
+        options,
+        OPS[op].make_needs(needs),
+        torch.randn_like(y),
+        *inputs,
+        *[y] * (op == "rbf"),
+    )
 
     def run():
         forward = direction == "forward"

@@ -4,7 +4,8 @@ import importlib
 from types import ModuleType
 
 from kan_kernels import bases, functional, interop
-from kan_kernels.backends.forcing import use_backend
+from kan_kernels.backends.forcing import autotune, use_backend
+from kan_kernels.layers.basis import BasisKANLayer
 from kan_kernels.layers.fastkan import FusedFastKANLayer
 from kan_kernels.layers.group import GroupKANLayer
 from kan_kernels.layers.kan import FusedKANLayer
@@ -25,12 +26,14 @@ __all__ = [
     "KAN",
     "MRBFN",
     "RBFN",
+    "BasisKANLayer",
     "FastKAN",
     "FusedFastKANLayer",
     "FusedKANLayer",
     "FusedRBFLayer",
     "GroupKANLayer",
     "add_symbolic",
+    "autotune",
     "bases",
     "create_dataset",
     "discover",

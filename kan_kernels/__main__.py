@@ -12,7 +12,7 @@ import torch
 from kan_kernels import __version__, selfcheck
 from kan_kernels.backends.cpu.native import instruction_sets
 
-KERNEL_BACKENDS = ("cpu", "triton", "cuda")
+KERNEL_BACKENDS = ("dense", "cpu", "triton", "cuda")
 
 
 def describe() -> None:

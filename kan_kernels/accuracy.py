@@ -32,16 +32,13 @@ def mismatches(
     The truth is the reference in float64 on the same rounded inputs.
     """
 
-    def run(dtype: torch.dtype | None) -> dict[str, Tensor]:
-        copies = (
-            None if x is None else x.detach().to(dtype or x.dtype).requires_grad_(x.requires_grad)
-            for x in inputs
-        )
-        return {name: value.detach() for name, value in compute(*copies).items()}
+    def run(convert: Callable[[Tensor], Tensor] = torch.detach) -> dict[str, Tensor]:
+        copies = (x if x is None else convert(x).requires_grad_(x.requires_grad) for x in inputs)
+        return {name: value.detach().cpu() for name, value in compute(*copies).items()}
 
-    results = run(None)
-    with use_backend("reference"):
-        plain, exact = run(None), run(torch.float64)
+    results = run()
+    with use_backend("reference"):  # Apple's MPS has no float64
+        plain, exact = run(), run(lambda x: (x.cpu() if x.is_mps else x).detach().double())
     found = []
     for name, result in results.items():
         if (result.shape, result.dtype) != (plain[name].shape, plain[name].dtype):

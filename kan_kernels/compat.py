@@ -1,12 +1,63 @@
-"""Every private name of torch that this package uses. `tests/test_compat.py` checks each one."""
+"""Every private name of torch that this package uses. torch offers no public way to ask these.
+
+`tests/test_compat.py` tests each one by itself, and that no other module names any.
+"""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._C import _are_functorch_transforms_active, _functorch, _len_torch_dispatch_stack
+from torch._C._autograd import _profiler_enabled
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch.autograd import forward_ad
+from torch.autograd.graph import Node
 
+Transform = Literal["Vmap", "Grad", "Jvp", "Functionalize"]
 _Module = TypeVar("_Module", bound="ConvertedModule")
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode or the profiler is watching the operators that run."""
+    return bool(_len_torch_dispatch_stack() or _profiler_enabled())
+
+
+def active_transforms() -> list[Transform]:
+    """The `torch.func` transforms around this call, the outermost first."""
+    return [layer.key().name for layer in _functorch.get_interpreter_stack() or []]  # type: ignore[misc]
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether any level of transforms, or plain autograd beneath them, differentiates by it."""
+    if not _are_functorch_transforms_active():
+        return tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None
+    layer = retrieve_current_functorch_interpreter()
+    if _functorch.maybe_get_level(tensor) == layer.level():
+        is_forward = layer.key() == _functorch.TransformType.Jvp
+        if tensor.requires_grad or (
+            is_forward and forward_ad.unpack_dual(tensor).tangent is not None
+        ):
+            return True
+        tensor = _functorch.get_unwrapped(tensor)
+    with layer.lower():
+        return is_differentiated(tensor)
+
+
+def next_node_number() -> int:
+    """The number that autograd will give the next node that this thread makes."""
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def running_node_number() -> int | None:
+    """The number of the node whose backward pass this thread is running, if it is running one."""
+    node: Node | None = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 class ConvertedModule(nn.Module):

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kan_kernels.accuracy import derivatives, mismatches
-from kan_kernels.backends.choice import choose, refusal
+from kan_kernels.backends.choice import request
 from kan_kernels.backends.forcing import use_backend
+from kan_kernels.backends.interface import Options, Tensors
+from kan_kernels.backends.problems import Sizes, example
+from kan_kernels.backends.registry import refusal
 from kan_kernels.bases.options import (
     GAUSSIAN,
     LINEAR_SPLINE,
@@ -18,67 +21,47 @@ from kan_kernels.bases.options import (
     RbfOptions,
     compute_dtype,
 )
-from kan_kernels.functional.arguments import FLOAT_DTYPES
 from kan_kernels.ops.basis import basis
+from kan_kernels.ops.checks import FLOAT_DTYPES
 from kan_kernels.ops.edge_sums import edge_sums
 from kan_kernels.ops.edges import edges
-from kan_kernels.ops.fused_op import FusedOp
+from kan_kernels.ops.interface import AnyOp
 from kan_kernels.ops.rbf import rbf
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    op: FusedOp
-    options: Any
+    op: AnyOp
+    options: Options
     shape: tuple[int, int, int]  # batch, in, out
     knot_count: int = 0
     per_dimension_sigma: bool = False
     order: int = 1  # of the highest derivative that is compared
 
-    def inputs(self, dtype: torch.dtype, device: str) -> list[Any]:
+    def inputs(self, dtype: torch.dtype, device: str) -> Tensors:
         """The op's arguments, with the same values on every device."""
-        batch, in_features, out_features = self.shape
-        generator = torch.Generator().manual_seed(0)
 
-        def leaf(*shape: int, scale: float = 1.0, shift: float = 0.0) -> Tensor:
-            values = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
-            return (scale * values + shift).to(device, dtype).requires_grad_()
+        def argument(name: str, value: Tensor) -> Tensor | None:
+            if name in ("knots", "pivot"):
+                return value.to(device, compute_dtype(dtype))
+            return None if name == "factor" else value.to(device, dtype).requires_grad_()
 
-        x = leaf(batch, in_features, scale=0.8)
-        if self.op is rbf:
-            widths = (out_features, in_features)[: 1 + self.per_dimension_sigma]
-            shift = float(torch.tensor(in_features).log())
-            return [x, leaf(out_features, in_features), leaf(*widths, scale=0.3, shift=shift)]
+        sizes = Sizes(*self.shape, self.knot_count, self.per_dimension_sigma)
+        return [argument(*each) for each in example(self.op.name, self.options, sizes).items()]
 
-        places = torch.arange(self.knot_count, device="cpu").expand(in_features, -1).double()
-        if self.options.basis != GAUSSIAN:  # uneven, and different for each input
-            places = places + 0.6 * torch.rand(places.shape, generator=generator, device="cpu")
-        intervals = self.knot_count - 1 - 2 * self.options.degree
-        knots = (2 * (places - self.options.degree) / intervals - 1).to(
-            device, compute_dtype(dtype)
-        )
-        if self.op is basis:
-            return [x, knots]
-        count = self.options.basis_count(self.knot_count)
-        coefficients = leaf(in_features, count, out_features, scale=1 / intervals)
-        weights = [coefficients, leaf(in_features, out_features), leaf(in_features, out_features)]
-        if self.op is edges:
-            return [x, None, knots, *weights, leaf(out_features)]
-        return [x, knots, *weights, leaf(in_features, out_features).detach().to(knots.dtype)]
+    def refusal(self, backend: str, inputs: Tensors) -> str | None:
+        x, weights = inputs[0], self.op.check(self.options, inputs)
+        assert x is not None
+        return refusal(backend, self.op.name, x, weights, self.options)
 
-    def weights(self, inputs: Any) -> Tensor:
-        """The argument that back ends judge a call by."""
-        names = self.op.inputs
-        return inputs[names.index("coefficients") if "coefficients" in names else 1]
+    def run(self, *inputs: Tensor | None) -> Tensor:
+        return self.op(request(), self.options, *inputs)
 
-    def run(self, *inputs: Any) -> Tensor:
-        return self.op(choose(self.op.name, inputs[0], self.weights(inputs)), self.options, *inputs)
-
-    def mismatches(self, inputs: list[Any]) -> list[str]:
+    def mismatches(self, inputs: Tensors) -> list[str]:
         # Half precision rounds between derivatives, so only first ones have a sharp tolerance.
-        order = self.order if inputs[0].dtype.itemsize > 2 else 1
-        return mismatches(derivatives(self.run, order), inputs)
+        is_half = any(each is not None and each.itemsize == 2 for each in inputs)
+        return mismatches(derivatives(self.run, 1 if is_half else self.order), inputs)
 
 
 CUBIC = EdgeOptions(LINEAR_SPLINE, 3)
@@ -103,7 +86,9 @@ class Outcome(NamedTuple):
 
 
 def device_of(backend: str) -> str:
-    return "cuda" if backend in ("triton", "cuda") and torch.cuda.is_available() else "cpu"
+    """The accelerator, if there is one and that back end is meant for it."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if backend == "cpu" or accelerator is None else accelerator.type
 
 
 def why_unavailable(backend: str) -> str | None:
@@ -114,10 +99,13 @@ def why_unavailable(backend: str) -> str | None:
 def check(backend: str) -> Iterator[Outcome]:
     for case in CASES:
         for dtype in FLOAT_DTYPES:
+            if dtype is torch.float64 and device_of(backend) == "mps":
+                yield Outcome(case.name, dtype, "Apple's MPS has no float64", [])
+                continue
             faults, declined = [], None
             try:
                 inputs = case.inputs(dtype, device_of(backend))
-                declined = refusal(backend, case.op.name, inputs[0], case.weights(inputs))
+                declined = case.refusal(backend, inputs)
                 if not declined:
                     with use_backend(backend):
                         faults = case.mismatches(inputs)

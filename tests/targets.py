@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import kan_kernels as kk
-from kan_kernels.backends import choice
+from kan_kernels.backends import choice, registry
 from kan_kernels.backends.cpu import native
-from kan_kernels.ops import fused_op
 from tests.cuda import harness
 
 GPU = "cuda" if torch.cuda.is_available() else None
@@ -23,13 +22,13 @@ def kernels_used():
 
     def spy(name, op):
         used.add(name)
-        return choice.kernels(name, op)
+        return registry.kernels(name, op)
 
     # In deterministic mode torch fills new tensors with NaN, so an unwritten output fails.
     was_deterministic = torch._C._get_deterministic_algorithms()
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
-        with mock.patch.object(fused_op, "kernels", spy):
+        with mock.patch.object(choice, "kernels", spy):
             yield used
     finally:
         torch._C._set_deterministic_algorithms(was_deterministic)
@@ -55,7 +54,7 @@ class Target:
     def require(self, op, dtype, weights_shape=(1, 1, 1)):
         """Skip the test where the back end says that it does not serve this."""
         weights = torch.empty((), dtype=dtype, device=self.device).expand(weights_shape)
-        reason = choice.refusal(self.name, op, weights.new_empty(1, weights_shape[-1]), weights)
+        reason = registry.refusal(self.name, op, weights.new_empty(1, weights_shape[-1]), weights)
         if reason:
             pytest.skip(reason)
 
@@ -65,6 +64,8 @@ class Target:
             if self.instruction_set:
                 module = native.load(self.instruction_set)
                 stack.enter_context(mock.patch.object(native, "module", module))
+            if self.name == "dense":  # tests/test_dense.py gives it a fused basis
+                stack.enter_context(mock.patch.object(registry.cpu, "decline", lambda *_: "off"))
             if (self.name, self.device) == ("cuda", "cpu"):
                 stack.enter_context(harness.standing_in())
             stack.enter_context(kk.use_backend(self.name))
@@ -80,11 +81,12 @@ class Target:
 
 def _installed():
     yield Target("reference")
-    if choice.BACKENDS["cpu"].ABSENCE is None:
+    yield Target("dense")
+    if registry.BACKENDS["cpu"].ABSENCE is None:
         yield from (Target("cpu", "cpu", name) for name in native.instruction_sets())
-    if choice.BACKENDS["triton"].ABSENCE is None:
+    if registry.BACKENDS["triton"].ABSENCE is None:
         yield Target("triton", GPU or "cpu")
-    if choice.BACKENDS["cuda"].ABSENCE is None and GPU:
+    if registry.BACKENDS["cuda"].ABSENCE is None and GPU:
         yield Target("cuda", GPU)
     elif harness.AVAILABLE and not GPU:
         yield Target("cuda")  # the same kernels, compiled for the host

@@ -4,9 +4,12 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import kan_kernels as kk
 from kan_kernels.backends import choice, cpu
@@ -58,12 +61,45 @@ def test_a_forced_back_end_raises_rather_than_falls_back():
         pass
 
 
-def test_without_the_cpu_kernels_the_reference_runs_and_says_so_once(monkeypatch):
+def test_without_the_cpu_kernels_the_dense_back_end_runs_and_says_so_once(monkeypatch):
     monkeypatch.setattr(cpu, "ABSENCE", "no compiler")
-    choice._warn_of_slow_cpu.cache_clear()
+    monkeypatch.setattr(choice, "_warned", set())
     with pytest.warns(UserWarning, match="no compiler") as warnings:
-        assert not used_by(lambda: (step(), step()))
+        assert used_by(lambda: (step(), step())) == {"dense"}
     assert len(warnings) == 1
+
+
+def test_one_threads_blocks_do_not_reach_anothers_recomputation():
+    layer, x = kk.FusedKANLayer(3, 2), torch.randn(5, 3, requires_grad=True)
+
+    def forced():
+        with kk.use_backend("reference"):
+            for _ in range(5):
+                layer(x).sum().backward()
+
+    def checkpointed():
+        return used_by(checkpoint(layer, x, use_reentrant=False).sum().backward)
+
+    for job in (forced, checkpointed):  # new threads number their autograd nodes alike
+        with ThreadPoolExecutor(1) as thread:
+            used = thread.submit(job).result()
+    assert used == {"cpu"}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_block_inside_a_checkpointed_function_is_followed_again(reentrant):
+    layer, x = kk.FusedKANLayer(3, 3), torch.randn(5, 3, requires_grad=True)
+
+    def function(x):
+        with kk.use_backend("dense"):
+            x = layer(x)
+        return layer(x)
+
+    with kk.use_backend("reference"):
+        loss = checkpoint(function, x, use_reentrant=reentrant).sum()
+    with mock.patch.object(choice, "choose", wraps=choice.choose) as choose:
+        loss.backward()
+    assert [c.args[0] for c in choose.call_args_list if c.args[1].op == "edges"] == ["dense"] * 2
 
 
 def test_importing_loads_nothing_heavy():

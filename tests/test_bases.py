@@ -37,14 +37,11 @@ def test_the_support_holds_every_derivative_of_the_definition(options, spacing, 
     x = torch.cat([3 * torch.randn(40, 3).double(), knots.T]).requires_grad_()
     expected = basis.evaluate(options, x, knots)
     weights = torch.randn(expected.shape[-1]).double()
-    expected, margin = expected @ weights, options.degree
-    padded = torch.nn.functional.pad(weights, (margin, margin))
+    expected = expected @ weights
     for order in range(4):
-        first, values = basis.support(options.differentiated(order), x.detach(), knots)
-        places = (
-            torch.arange(values.shape[-1]) + margin + (0 if first is None else first[..., None])
-        )
-        torch.testing.assert_close((values * padded[places]).sum(-1), expected.detach())
+        indices, values = basis.support(options.differentiated(order), x.detach(), knots)
+        found = (values * (weights if indices is None else weights[indices])).sum(-1)
+        torch.testing.assert_close(found, expected.detach())
         (expected,) = torch.autograd.grad((expected + 0 * x**5).sum(), x, create_graph=True)
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from kan_kernels.backends.cpu import native
-from kan_kernels.backends.tracing import PLAIN_TYPES
 
 
 def gaussians(x, centres, log_sigmas):
@@ -14,10 +13,6 @@ def gaussians(x, centres, log_sigmas):
     sizes = (1, 4, x.shape, len(centres))
     native.module.rbf_forward(4, sizes, 0, False, (x, centres, log_sigmas), y)
     return y
-
-
-def layout(*tensors):
-    return native.module.layout(PLAIN_TYPES, tensors)
 
 
 def test_other_strides_and_dtypes_are_copied_and_the_copies_freed():
@@ -35,19 +30,3 @@ def test_other_strides_and_dtypes_are_copied_and_the_copies_freed():
 def test_a_wrong_number_of_fields_is_refused(count):
     with pytest.raises(TypeError, match=f"rbf_forward takes 11 fields, got {count}"):
         native.module.rbf_forward(4, (0,) * count)
-
-
-def test_a_layout_tells_shapes_and_dtypes_apart_but_not_values_or_strides():
-    x = torch.zeros(2, 3)
-    assert layout(x, None) == layout(torch.nn.Parameter(torch.ones(3, 2).T), None)
-    others = [x, x.T, x.flatten(), x.half(), x.bfloat16(), x.int(), x[0, 0], None]
-    assert len({layout(each) for each in others} | {layout(x, None), layout(None, x)}) == 10
-
-
-@pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_only_ordinary_tensors_have_a_layout():
-    x = torch.zeros(2, 3)
-    subclass = x.as_subclass(type("Subclass", (torch.Tensor,), {}))
-    nested, many_axes = torch.nested.nested_tensor([x, x]), torch.zeros((1,) * 63)
-    for value in (x.numpy(), x.to("meta"), x.to_sparse(), subclass, nested, many_axes):
-        assert layout(x, value) is None

@@ -8,7 +8,7 @@ import torch
 
 import kan_kernels as kk
 from kan_kernels.accuracy import derivatives, mismatches
-from kan_kernels.backends import choice
+from kan_kernels.backends import registry
 from kan_kernels.backends.forcing import forced_backend
 from kan_kernels.bases.options import RbfOptions
 from kan_kernels.ops.basis import basis
@@ -36,7 +36,7 @@ def gpu(request):
 
 def prepare(gpu, case, dtype=torch.float32, device=None):
     inputs = case.inputs(dtype, device or DEVICE)
-    reason = choice.refusal(gpu.name, case.op.name, inputs[0], case.weights(inputs))
+    reason = case.refusal(gpu.name, inputs)
     if reason:
         pytest.skip(reason)
     return inputs
@@ -111,7 +111,7 @@ def test_graph_capture(gpu, case):
         captured = step(case, inputs)
     for _ in range(2):
         inputs[0].detach().normal_()
-        case.weights(inputs).detach().mul_(1.25)
+        case.op.check(case.options, inputs).detach().mul_(1.25)
         graph.replay()
         assert_identical(captured, step(case, inputs))
 
@@ -154,7 +154,7 @@ def test_a_long_batch_is_accurate_and_repeats_bit_for_bit(gpu, case):
 @each_op
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype_works_without_the_cuda_kernels(case, dtype):
-    with mock.patch.object(choice.cuda, "ABSENCE", "left out"), kernels_used() as used:
+    with mock.patch.object(registry.cuda, "ABSENCE", "left out"), kernels_used() as used:
         assert not case.mismatches(case.inputs(dtype, DEVICE))
     assert "cuda" not in used
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import kan_kernels as kk
-from kan_kernels.functional import bspline_basis, kan_linear, splines
+from kan_kernels.functional import bspline_basis, kan_linear
 from tests.cases import make_inputs, make_knots
 from tests.drop_in.layers import lively
 
@@ -199,10 +199,3 @@ def test_a_call_that_passed_its_checks_excuses_no_other():
     layer.bias.data = torch.zeros(1)
     with pytest.raises(ValueError, match=r"bias must have shape \(2,\)"):
         layer(x)
-
-
-def test_checked_layouts_do_not_pile_up():
-    layer = kk.FusedKANLayer(1, 1)
-    for batch in range(1, 1100):
-        layer(torch.zeros(batch, 1))
-    assert 0 < len(splines._DEGREES) <= 1024

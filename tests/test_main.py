@@ -11,8 +11,7 @@ import torch
 import kan_kernels as kk
 from kan_kernels import selfcheck
 from kan_kernels.__main__ import main
-from kan_kernels.backends import choice, cpu
-from kan_kernels.ops import fused_op
+from kan_kernels.backends import choice, cpu, registry
 from tests.targets import kernels_used
 
 needs_cpu_kernels = pytest.mark.skipif(cpu.ABSENCE is not None, reason=str(cpu.ABSENCE))
@@ -30,7 +29,7 @@ def test_it_prints_versions_and_why_a_back_end_is_absent(capsys):
 
 @needs_cpu_kernels
 def test_check_passes_and_runs_every_op(capsys):
-    with mock.patch.object(fused_op, "kernels", wraps=choice.kernels) as kernels:
+    with mock.patch.object(choice, "kernels", wraps=choice.kernels) as kernels:
         assert main(["check", "--backend", "cpu"]) == 0
     ops = {op for _, op in (call.args for call in kernels.mock_calls)}
     assert ops == {"edges", "basis", "edge_sums", "rbf"}
@@ -44,8 +43,9 @@ def test_check_finds_back_ends_by_itself_and_skips_what_they_decline(capsys):
 
     with (
         mock.patch.object(cpu, "decline", only_edges),
-        mock.patch.object(choice.triton, "ABSENCE", "left out"),
-        mock.patch.object(choice.cuda, "ABSENCE", "left out"),
+        mock.patch.object(registry.triton, "ABSENCE", "left out"),
+        mock.patch.object(registry.cuda, "ABSENCE", "left out"),
+        mock.patch.object(registry.dense, "ABSENCE", "left out"),
         kernels_used() as used,
     ):
         assert main(["check"]) == 0

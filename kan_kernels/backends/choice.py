@@ -1,65 +1,89 @@
-"""The one place that chooses a back end."""
+"""The one place that chooses a back end.
 
-import functools
-import importlib
+A layer first makes a request, which is all that a compiler or tracer records. The back end is
+picked when a kernel is about to run, with the real sizes at hand.
+"""
+
 import warnings
-from types import ModuleType
 
-import torch
 from torch import Tensor
 
-from kan_kernels.backends import cpu, cuda, reference, triton
-from kan_kernels.backends.forcing import forced_backend
-from kan_kernels.backends.tracing import needs_plain_torch
+from kan_kernels.backends import cpu, first_use, tuning
+from kan_kernels.backends.costs import ranked
+from kan_kernels.backends.forcing import forced_backend, is_tuning
+from kan_kernels.backends.interface import KernelCall, Kernels
+from kan_kernels.backends.registry import BACKENDS, kernels, refusal
+from kan_kernels.backends.tracing import is_capturing, needs_plain_torch
 
-BACKENDS = {"reference": reference, "cpu": cpu, "triton": triton, "cuda": cuda}
+AUTO, AUTOTUNE = "auto", "autotune"
+
+_warned: set[str] = set()
 
 
-def choose(
-    op: str, x: Tensor, weights: Tensor, knots: Tensor | None = None, obstacle: str | None = None
-) -> str:
-    """Name the back end for a call of `op` on `(batch, in)` rows.
+def request(knots: Tensor | None = None, obstacle: str | None = None) -> str:
+    """What to pass to an op as its back end: a name, `AUTO` or `AUTOTUNE`.
 
-    `weights` is the op's main parameter: its shape and dtype stand for the size of the job.
     `obstacle` is the caller's own reason, if it has one, why only the reference will do.
     """
     forced = forced_backend()
     if forced == "reference":
         return forced
     obstacle = obstacle or needs_plain_torch(knots)
-    if forced is not None:
-        reason = refusal(forced, op, x, weights) or obstacle
-        if reason:
-            raise RuntimeError(f"the {forced!r} back end cannot serve this call: {reason}")
-        return forced
     if obstacle:
+        if forced is not None:
+            raise cannot_serve(forced, obstacle)
         return "reference"
-    if x.is_cpu:
-        if cpu.ABSENCE is None:
-            return "cpu"
-        if not torch.compiler.is_compiling():
-            _warn_of_slow_cpu()
-    elif x.is_cuda:
-        for name in ("cuda", "triton") if cuda.beats_triton(op, x, weights) else ("triton", "cuda"):
-            if refusal(name, op, x, weights) is None:
-                return name
-    return "reference"
+    return forced or (AUTOTUNE if is_tuning() else AUTO)
 
 
-def refusal(name: str, op: str, x: Tensor, weights: Tensor) -> str | None:
-    backend = BACKENDS[name]
-    return backend.ABSENCE or backend.decline(op, x, weights)
+def kernels_for(requested: str, call: KernelCall) -> Kernels:
+    return kernels(choose(requested, call), call.op)
 
 
-@functools.cache
-def kernels(name: str, op: str) -> ModuleType:
-    """Import on first use: Triton alone takes longer to load than the rest of the package."""
-    return importlib.import_module(f"kan_kernels.backends.{name}.{op}")
+def choose(requested: str, call: KernelCall) -> str:
+    """Name the back end that is to run this call."""
+    if requested != AUTO and requested != AUTOTUNE:
+        _check_forced(requested, call)
+        return requested
+    if tuning.winners and (winner := tuning.winners.get(tuning.size_class(call))):
+        if _can_serve(winner, call):
+            return winner
+    elif requested == AUTOTUNE and not is_capturing(call.x):
+        return tuning.tune(call, [name for name in ranked(call) if _can_serve(name, call)])
+    for name in ranked(call):
+        if _can_serve(name, call):
+            return name
+    raise RuntimeError(f"no back end can serve {call.op} on {call.x.device}")
 
 
-@functools.cache
-def _warn_of_slow_cpu() -> None:
-    warnings.warn(
-        f"kan_kernels runs CPU tensors on its slower plain-torch reference: {cpu.ABSENCE}.",
-        stacklevel=2,
-    )
+def cannot_serve(name: str, reason: str) -> RuntimeError:
+    return RuntimeError(f"the {name!r} back end cannot serve this call: {reason}")
+
+
+def _can_serve(name: str, call: KernelCall) -> bool:
+    if refusal(name, call.op, call.x, call.weights, call.options):
+        if name == "cpu" and cpu.ABSENCE:
+            _warn_once(f"kan_kernels runs CPU tensors on its slower dense back end: {cpu.ABSENCE}.")
+        return False
+    if not first_use.applies(name, call.x):
+        return True
+    fault = first_use.fault(name, call)
+    if fault:
+        _warn_once(f"kan_kernels uses another back end in place of {name!r}: {fault}")
+    return not fault
+
+
+def _check_forced(name: str, call: KernelCall) -> None:
+    if name not in BACKENDS or name == "reference":
+        raise ValueError(f"{name!r} is no back end with kernels")
+    reason = refusal(name, call.op, call.x, call.weights, call.options)
+    if not reason and first_use.applies(name, call.x):
+        reason = first_use.fault(name, call)
+    if reason:
+        raise cannot_serve(name, reason)
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=2)

@@ -37,10 +37,10 @@ class Basis(nn.Module):
 
 
 class Support(NamedTuple):
-    """The consecutive functions of a basis that are not zero at each of `(batch, in)` points."""
+    """The functions of a basis that are not zero at each point. Both are `(batch, in, window)`."""
 
-    first: Tensor | None  # (batch, in) indices of the first one, or None if it is all of them
-    values: Tensor  # (batch, in, window)
+    indices: Tensor | None  # None stands for all the functions, in their order
+    values: Tensor
 
 
 class FusedBasis(Basis):
@@ -68,6 +68,11 @@ class FusedBasis(Basis):
     def least_knots(degree: int) -> int:
         """The fewest knots that an input may have."""
         return 0
+
+    @staticmethod
+    def window(degree: int, size: int) -> int:
+        """How many of `size` functions the kernels evaluate at one point."""
+        return size
 
     @staticmethod
     def evaluate(options: EdgeOptions, x: Tensor, knots: Tensor) -> Tensor:

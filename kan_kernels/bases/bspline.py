@@ -60,6 +60,10 @@ class BSpline(FusedBasis):
         return 2 * degree + 2
 
     @staticmethod
+    def window(degree: int, size: int) -> int:
+        return degree + 1
+
+    @staticmethod
     def evaluate(options: EdgeOptions, x: Tensor, knots: Tensor) -> Tensor:
         """The Cox-de Boor recursion."""
         x, degree, linear = x.unsqueeze(-1), options.degree, options.basis == LINEAR_SPLINE
@@ -86,10 +90,7 @@ class BSpline(FusedBasis):
 
     @staticmethod
     def support(options: EdgeOptions, x: Tensor, knots: Tensor) -> Support:
-        """The same recursion on the k + 1 functions of each point's interval.
-
-        A tapered spline's window may reach k places past either end of the basis.
-        """
+        """The same recursion on the k + 1 functions of each point's interval."""
         degree, order = options.degree, options.derivative
         linear = options.basis == LINEAR_SPLINE
         if not linear:  # repeated end knots give the margins' intervals a full set of neighbours
@@ -120,7 +121,12 @@ class BSpline(FusedBasis):
             at = inner.add(points - inner, alpha=degree) if linear and p == degree else inner
             values[1:] = (at - left).mul_(shares)
             values[:-1].addcmul_(right - at, shares)
-        return Support((first if linear else first - degree).T, values.permute(2, 1, 0))
+        indices = first + torch.arange(degree + 1, device=x.device)[:, None, None]
+        if not linear:  # the repeated knots made k more functions at each end
+            places = indices - degree
+            indices = places.clamp(0, knots.shape[1] - 3 * degree - 2)
+            values *= indices == places
+        return Support(indices.permute(2, 1, 0), values.permute(2, 1, 0))
 
 
 def even_knots(

@@ -12,6 +12,7 @@ from kan_kernels.bases.bspline import even_knots
 from kan_kernels.bases.options import GAUSSIAN, EdgeOptions
 
 _FAR = 40  # spacings from a centre, beyond which exp gives 0 in any dtype
+_WINDOW = 10  # centres, outside which the values are below the rounding error of float32
 
 
 class Gaussian(FusedBasis):
@@ -47,6 +48,10 @@ class Gaussian(FusedBasis):
     @staticmethod
     def least_knots(degree: int) -> int:
         return 2
+
+    @staticmethod
+    def window(degree: int, size: int) -> int:
+        return min(size, _WINDOW)
 
     @staticmethod
     def evaluate(options: EdgeOptions, x: Tensor, knots: Tensor) -> Tensor:

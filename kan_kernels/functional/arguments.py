@@ -1,36 +1,12 @@
 """What every layer's function does around its op: checks, leading dimensions and autocast."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from kan_kernels.backends.tracing import is_autocast, without_autocast
-
-FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-
-
-def check_float(name: str, value: object) -> None:
-    dtype = getattr(value, "dtype", None)
-    if dtype not in FLOAT_DTYPES:
-        got = f"dtype {dtype}" if isinstance(value, Tensor) else type(value).__name__
-        raise TypeError(f"{name} must be a float32, float64, bfloat16 or float16 tensor, got {got}")
-
-
-def check_like(weights: Tensor, *others: tuple[str, Tensor | None, tuple[int, ...]]) -> None:
-    """Check each (name, optional tensor, shape), and that it has `weights`' dtype and device."""
-    dtype, on_cpu = weights.dtype, weights.is_cpu
-    for name, value, shape in others:
-        if value is None:
-            continue
-        if getattr(value, "dtype", None) is not dtype:
-            check_float(name, value)
-            raise TypeError(f"{name} has dtype {value.dtype}, but the other weights {dtype}")
-        if value.shape != shape:
-            raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
-        if not (on_cpu and value.is_cpu):
-            check_device(name, value, weights)
+from kan_kernels.ops.checks import check_float
 
 
 def check_device(name: str, value: Tensor, weights: Tensor) -> None:
@@ -48,8 +24,8 @@ def run_layer(
     on_rows: Callable[..., Tensor],
     x: Tensor,
     in_features: int,
-    weights: tuple[Any, ...],
-    settings: tuple[Any, ...],
+    weights: tuple[Tensor | None, ...],
+    settings: tuple[object, ...],
     cast: bool = True,
 ) -> Tensor:
     """Check x, and return `on_rows(rows, *weights, *settings)` with x's leading dimensions.
@@ -59,10 +35,14 @@ def run_layer(
     Weights that are positions, as centres are, must not be rounded either: `cast=False` runs those
     in float32.
     """
-    if not check_input(x, in_features, weights[0]):
+    main = weights[0]
+    assert main is not None
+    if not check_input(x, in_features, main):
         return map_rows(on_rows, x, weights + settings)
     dtype = torch.get_autocast_dtype(x.device.type) if cast else torch.float32
-    weights = tuple(None if weight is None else weight.to(dtype) for weight in weights)
+    weights = tuple(
+        weight.to(dtype) if isinstance(weight, Tensor) else weight for weight in weights
+    )
     with without_autocast(x):
         return map_rows(on_rows, x if x.dtype is dtype else x.float(), weights + settings)
 
@@ -84,7 +64,7 @@ def check_input(x: Tensor, in_features: int, weights: Tensor) -> bool:
     return False
 
 
-def map_rows(on_rows: Callable[..., Tensor], x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
+def map_rows(on_rows: Callable[..., Tensor], x: Tensor, arguments: tuple[object, ...]) -> Tensor:
     """Apply a function of `(batch, in)` rows to `(..., in)`, nested tensors included."""
     if x.is_nested:
         return _map_nested(on_rows, x, arguments)
@@ -94,10 +74,10 @@ def map_rows(on_rows: Callable[..., Tensor], x: Tensor, arguments: tuple[Any, ..
     return y.view(x.shape[:-1] + y.shape[1:])
 
 
-def _map_nested(on_rows: Callable[..., Tensor], x: Any, arguments: tuple[Any, ...]) -> Tensor:
+def _map_nested(on_rows: Callable[..., Tensor], x: Tensor, arguments: tuple[object, ...]) -> Tensor:
     if x.layout is torch.jagged:
         values = map_rows(on_rows, x.values(), arguments)
-        return torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths())
+        return torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths())  # type: ignore[attr-defined]
     parts = x.unbind()
     y = map_rows(on_rows, torch.cat(parts), arguments)
     return torch.nested.as_nested_tensor(list(y.split([len(part) for part in parts])))

@@ -4,8 +4,9 @@ from torch import Tensor
 
 from kan_kernels.bases.options import GAUSSIAN
 from kan_kernels.functional.activations import Activation
-from kan_kernels.functional.arguments import check_device, check_float, check_like, run_layer
+from kan_kernels.functional.arguments import check_device, run_layer
 from kan_kernels.functional.splines import edge_rows
+from kan_kernels.ops.checks import check_float
 
 
 def gaussian_linear(
@@ -31,6 +32,5 @@ def gaussian_linear(
             f"got {tuple(centres.shape)} and {tuple(shape)}"
         )
     check_device("centres", centres, coefficients)
-    check_like(coefficients, ("bias", bias, shape[2:]), ("base_weight", base_weight, shape[::2]))
     settings = (centres.expand(shape[:2]), GAUSSIAN, 0, base_activation)
     return run_layer(edge_rows, x, shape[0], (coefficients, None, base_weight, bias), settings)

@@ -6,8 +6,9 @@ from torch import Tensor
 from kan_kernels.bases.bspline import basis_kind
 from kan_kernels.bases.options import EdgeOptions, compute_dtype
 from kan_kernels.functional.activations import Activation, activate
-from kan_kernels.functional.arguments import check_float, check_like, run_layer
-from kan_kernels.functional.splines import basis_rows, check_spline_weights, edge_rows
+from kan_kernels.functional.arguments import check_device, run_layer
+from kan_kernels.functional.splines import basis_rows, edge_rows, spline_sizes
+from kan_kernels.ops.checks import check_float, check_tensor
 
 _MOST_DENSE_VALUES = 1 << 18  # up to which one dense basis is quicker than a call per group
 
@@ -33,13 +34,16 @@ def group_spline(
         raise ValueError(
             f"coefficients must have shape (groups, G + k), got {tuple(coefficients.shape)}"
         )
-    check_like(coefficients, ("base_weight", base_weight, coefficients.shape[:1]))
+    if base_weight is not None:
+        like = (coefficients.shape[:1], coefficients.dtype, coefficients.device)
+        check_tensor("base_weight", base_weight, *like)
     edges = (
         coefficients.unsqueeze(2),
         None,
         None if base_weight is None else base_weight.unsqueeze(1),
     )
-    groups, degree = check_spline_weights(knots, *edges)
+    groups, degree = spline_sizes(knots, edges[0])
+    check_device("knots", knots, coefficients)
     if x.dim() == 0 or x.size(-1) < groups:
         raise ValueError(f"x must have at least {groups} features, one per group")
     settings = (knots, basis_kind(outside), degree, base_activation)

@@ -4,11 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kan_kernels.backends.choice import choose
+from kan_kernels.backends.choice import request
 from kan_kernels.bases.options import RBF_KERNELS, RbfOptions
-from kan_kernels.functional.arguments import check_float, check_like, run_layer
+from kan_kernels.functional.arguments import run_layer
+from kan_kernels.ops.checks import check_centres
 from kan_kernels.ops.rbf import chunk_rows
 from kan_kernels.ops.rbf import rbf as rbf_op
+from kan_kernels.ops.rbf_readout import check_readout
 from kan_kernels.ops.rbf_readout import rbf_readout as readout_op
 
 
@@ -19,7 +21,7 @@ def rbf(x: Tensor, centres: Tensor, log_sigmas: Tensor, *, kernel: str = "gaussi
     `d[o] = Σ_i (x[i] - centres[o,i])² / exp(log_sigmas)`, the kernel "gaussian" gives `exp(-d)`,
     "inverse_quadratic" `1 / (1 + d)`, and "inverse_multiquadric" `1 / sqrt(1 + d)`.
     """
-    _check_centres(centres, log_sigmas)
+    check_centres(centres, log_sigmas)
     return run_layer(
         _rbf_rows, x, centres.shape[1], (centres, log_sigmas), (rbf_options(kernel),), cast=False
     )
@@ -35,10 +37,8 @@ def rbf_linear(
     kernel: str = "gaussian",
 ) -> Tensor:
     """`F.linear(rbf(x, centres, log_sigmas), weight, bias)`, without a batch x centres tensor."""
-    _check_centres(centres, log_sigmas)
-    check_float("weight", weight)
-    outputs = weight.shape[0] if weight.dim() else 1
-    check_like(centres, ("weight", weight, (outputs, centres.shape[0])), ("bias", bias, (outputs,)))
+    check_centres(centres, log_sigmas)
+    check_readout(centres, weight, bias)
     weights = (centres, log_sigmas, weight, bias)
     return run_layer(
         _readout_rows, x, centres.shape[1], weights, (rbf_options(kernel),), cast=False
@@ -52,7 +52,7 @@ def rbf_options(kernel: str) -> RbfOptions:
 
 
 def _rbf_rows(x: Tensor, centres: Tensor, log_sigmas: Tensor, options: RbfOptions) -> Tensor:
-    return rbf_op(choose("rbf", x, centres), options, x, centres, log_sigmas)
+    return rbf_op(request(), options, x, centres, log_sigmas)
 
 
 def _readout_rows(
@@ -63,17 +63,8 @@ def _readout_rows(
     bias: Tensor | None,
     options: RbfOptions,
 ) -> Tensor:
-    backend = choose("rbf", x, centres)
+    backend = request()
     if not torch.compiler.is_compiling() and x.shape[0] <= chunk_rows(centres) and x.itemsize >= 4:
         # One chunk is cheaper to keep than to make again in the backward pass.
         return F.linear(rbf_op(backend, options, x, centres, log_sigmas), weight, bias)
     return readout_op(backend, options, x, centres, log_sigmas, weight, bias)
-
-
-def _check_centres(centres: Tensor, log_sigmas: Tensor) -> None:
-    check_float("centres", centres)
-    check_float("log_sigmas", log_sigmas)
-    shape = centres.shape
-    if len(shape) != 2 or 0 in shape:
-        raise ValueError(f"centres must have a non-empty shape (out, in), got {tuple(shape)}")
-    check_like(centres, ("log_sigmas", log_sigmas, shape if log_sigmas.dim() == 2 else shape[:1]))

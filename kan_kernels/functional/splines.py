@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kan_kernels.backends.choice import choose
+from kan_kernels.backends.choice import request
 from kan_kernels.bases.bspline import basis_kind, check_spline_order
 from kan_kernels.bases.options import (
     MAX_DEGREE,
@@ -12,18 +12,13 @@ from kan_kernels.bases.options import (
 )
 from kan_kernels.functional.activations import Activation, activate, fused_activation
 from kan_kernels.functional.arguments import (
-    check_device,
-    check_float,
-    check_like,
     check_width,
     map_rows,
     run_layer,
 )
-from kan_kernels.functional.layouts import layout_of, remember
 from kan_kernels.ops.basis import basis
+from kan_kernels.ops.checks import check_basis, check_float, check_tensor
 from kan_kernels.ops.edges import edges
-
-_DEGREES: dict[bytes, int] = {}  # by the layout of each call on rows that has passed its checks
 
 
 def bspline_basis(x: Tensor, knots: Tensor, spline_order: int, *, outside: str = "taper") -> Tensor:
@@ -35,10 +30,11 @@ def bspline_basis(x: Tensor, knots: Tensor, spline_order: int, *, outside: str =
     """
     check_float("x", x)
     spline_order = check_spline_order(spline_order)
-    check_knots_shape(knots, spline_order)
-    check_width(x, knots.shape[0])
-    check_device("x", x, knots)
-    return map_rows(basis_rows, x, (knots, EdgeOptions(basis_kind(outside), spline_order)))
+    check_float("knots", knots)
+    options = EdgeOptions(basis_kind(outside), spline_order)
+    in_features, _ = check_basis(options, knots)
+    check_width(x, in_features)
+    return map_rows(basis_rows, x, (knots, options))
 
 
 def kan_linear(
@@ -58,23 +54,14 @@ def kan_linear(
     The shapes are `knots` (in, G + 2k + 1), `coefficients` (in, G + k, out), `spline_scale` and
     `base_weight` (in, out), and `bias` (out,). The degree k follows from the first two.
     """
-    kind = basis_kind(outside)
-    layout = layout_of((x, knots, coefficients, spline_scale, base_weight, bias))
-    if layout and (degree := _DEGREES.get(layout)):
-        return edge_rows(
-            x, coefficients, spline_scale, base_weight, bias, knots, kind, degree, base_activation
-        )
+    in_features, degree = spline_sizes(knots, coefficients)
     weights = (coefficients, spline_scale, base_weight, bias)
-    in_features, degree = check_spline_weights(knots, *weights)
-    y = run_layer(edge_rows, x, in_features, weights, (knots, kind, degree, base_activation))
-    if layout and x.dim() == 2:
-        remember(_DEGREES, layout, degree)
-    return y
+    settings = (knots, basis_kind(outside), degree, base_activation)
+    return run_layer(edge_rows, x, in_features, weights, settings)
 
 
 def basis_rows(x: Tensor, knots: Tensor, options: EdgeOptions) -> Tensor:
-    backend = choose("basis", x, knots, knots)
-    return basis(backend, options, x, knots.to(compute_dtype(x.dtype)))
+    return basis(request(knots), options, x, knots.to(compute_dtype(x.dtype)))
 
 
 def edge_rows(
@@ -88,7 +75,7 @@ def edge_rows(
     degree: int,
     activation: Activation,
 ) -> Tensor:
-    backend = choose("edges", x, coefficients, knots)
+    backend = request(knots)
     dtype = compute_dtype(x.dtype)
     if knots.dtype is not dtype:
         knots = knots.to(dtype)
@@ -101,26 +88,12 @@ def edge_rows(
     )
     if base_weight is None:
         return y
+    check_tensor("base_weight", base_weight, coefficients.shape[::2], y.dtype, y.device)
     return y.addmm(activate(activation, x).to(y.dtype), base_weight)
 
 
-def check_knots_shape(knots: Tensor, degree: int) -> None:
-    check_float("knots", knots)
-    if knots.dim() != 2 or knots.shape[0] < 1 or knots.shape[1] < 2 * degree + 2:
-        raise ValueError(
-            f"knots must have shape (in, G + {2 * degree + 1}) with in and G at least 1 for "
-            f"spline_order {degree}, got {tuple(knots.shape)}"
-        )
-
-
-def check_spline_weights(
-    knots: Tensor,
-    coefficients: Tensor,
-    spline_scale: Tensor | None,
-    base_weight: Tensor | None,
-    bias: Tensor | None = None,
-) -> tuple[int, int]:
-    """Check that the tensors describe one layer of splines; return its inputs and degree."""
+def spline_sizes(knots: Tensor, coefficients: Tensor) -> tuple[int, int]:
+    """The inputs and the degree of the layer of splines that these tensors describe."""
     check_float("coefficients", coefficients)
     check_float("knots", knots)
     shape, knots_shape = coefficients.shape, knots.shape
@@ -129,7 +102,7 @@ def check_spline_weights(
             "knots and coefficients must have non-empty shapes (in, G + 2k + 1) and "
             f"(in, G + k, out), got {tuple(knots_shape)} and {tuple(shape)}"
         )
-    in_features, count, out_features = shape
+    in_features, count, _ = shape
     degree = knots_shape[1] - count - 1
     if not 1 <= degree <= MAX_DEGREE or count <= degree:
         raise ValueError(
@@ -137,13 +110,4 @@ def check_spline_weights(
             f"{degree} and grid size {count - degree}; the order must be 1 to {MAX_DEGREE} "
             "and the size at least 1"
         )
-    if not (knots.is_cpu and coefficients.is_cpu):
-        check_device("knots", knots, coefficients)
-    edges = (in_features, out_features)
-    check_like(
-        coefficients,
-        ("spline_scale", spline_scale, edges),
-        ("base_weight", base_weight, edges),
-        ("bias", bias, (out_features,)),
-    )
     return in_features, int(degree)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kan_kernels.backends.choice import choose
+from kan_kernels.backends.choice import request
 from kan_kernels.backends.reference import edge_sums as reference_sums
 from kan_kernels.backends.tracing import without_autocast
 from kan_kernels.bases.bspline import basis_kind
 from kan_kernels.bases.options import SILU, EdgeOptions, compute_dtype
 from kan_kernels.functional.activations import Activation, activate, fused_activation
 from kan_kernels.functional.arguments import check_input
-from kan_kernels.functional.splines import check_spline_weights
+from kan_kernels.functional.splines import spline_sizes
 from kan_kernels.ops.edge_sums import edge_sums
 
 
@@ -36,7 +36,7 @@ def edge_statistics(
     outside: str = "linear",
 ) -> EdgeStatistics:
     """Differentiable statistics of every edge of `kan_linear` over all rows of `(..., in)`."""
-    in_features, degree = check_spline_weights(knots, coefficients, spline_scale, base_weight)
+    in_features, degree = spline_sizes(knots, coefficients)
     check_input(x, in_features, coefficients)
     rows = x.reshape(-1, x.shape[-1])
     if rows.shape[0] == 0:
@@ -46,11 +46,12 @@ def edge_statistics(
     unfused = fused is None and base_weight is not None
     activation = partial(activate, base_activation)
     obstacle = "only the silu and identity activations are fused" if unfused else None
-    backend = choose("edge_sums", rows, coefficients, knots, obstacle)
+    backend = request(knots, obstacle)
     weights = (knots.to(compute_dtype(x.dtype)), coefficients, spline_scale, base_weight)
 
     def sums_over(rows: Tensor, pivot: Tensor) -> Tensor:
         if unfused:
+            edge_sums.check(options, (rows, *weights, pivot))
             return reference_sums.forward(options, rows, *weights, pivot, activation)
         return edge_sums(backend, options, rows, *weights, pivot)
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from kan_kernels.bases.arguments import positive_int
 from kan_kernels.compat import own_parameters
-from kan_kernels.functional.arguments import FLOAT_DTYPES
 from kan_kernels.layers.state import StatefulModule
+from kan_kernels.ops.checks import FLOAT_DTYPES
 
 Device = torch.device | str | int | None
 Generator = torch.Generator | None

@@ -1,1 +1,1 @@
-"""Autograd and `torch.library` registration, written once for all back ends."""
+"""Checked operators and their derivatives, written once for all back ends."""

@@ -1,18 +1,21 @@
-"""The derivative rules of `FusedOp`, and the autograd functions that carry them.
+"""The autograd functions that carry an op's derivative rules.
 
-The eager functions are the cheapest to call. The transformed ones add what `torch.func` and
-forward mode need. Each takes its tensors first and a `Call` last.
+The plain ones are the cheapest to call. The transformed ones add what `torch.func` and forward mode
+need. Each takes its tensors first and a `Call` last, which `Function.apply` leaves untyped.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from kan_kernels.ops import batching, library
-from kan_kernels.ops.call import Call, Tensors, add
+from kan_kernels.backends.interface import Tensors
+from kan_kernels.ops import batching
+from kan_kernels.ops.interface import add
 from kan_kernels.ops.reverse import (
+    Context,
     reverse_backward,
     reverse_forward,
     save_backward,
@@ -20,76 +23,78 @@ from kan_kernels.ops.reverse import (
 )
 
 
-class _EagerForward(Function):
+class VmapInfo(Protocol):
+    batch_size: int
+
+
+class Forward(Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        inputs, call = arguments[:-1], arguments[-1]
+    def forward(ctx: Context, *arguments: Any) -> Tensor:
+        *inputs, call = arguments
         y = call.op.run_forward(call.backend, call.options, inputs)
         save_forward(ctx, call, inputs, y)
         return y
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return (*reverse_forward(ctx, grads[0]), None)
+    def backward(ctx: Context, *grads: Tensor) -> Tensors:
+        return (*reverse_forward(ctx, *grads), None)
 
 
-class _EagerBackward(Function):
+class Backward(Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        tensors, call = arguments[:-1], arguments[-1]
-        save_backward(ctx, call, tensors)
-        return tuple(call.op.run_backward(call, call.needs, tensors[0], tensors[1:]))
+    def forward(ctx: Context, grad: Tensor, *arguments: Any) -> Tensors:
+        *saved, call = arguments
+        save_backward(ctx, call, (grad, *saved))
+        return tuple(call.op.run_backward(call, call.needs, grad, saved))
 
     @staticmethod
-    def backward(ctx: Any, *directions: Tensor | None) -> Any:
+    def backward(ctx: Context, *directions: Tensor | None) -> Tensors:
         return (*reverse_backward(ctx, directions), None)
 
 
-# Function.apply spends microseconds looking for torch.func, which the caller has ruled out.
-apply_eager_forward = super(Function, _EagerForward).apply  # type: ignore[misc]
-apply_eager_backward = super(Function, _EagerBackward).apply  # type: ignore[misc]
-
-
-class TransformedForward(_EagerForward):
+class TransformedForward(Forward):
     @staticmethod
     def forward(*arguments: Any) -> Tensor:
-        call = arguments[-1]
-        return call.op.forward_op(*arguments[:-1], list(call.options), call.backend)
+        *inputs, call = arguments
+        return call.op.forward_op(*inputs, list(call.options), call.backend)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_forward(*save_forward(ctx, inputs[-1], inputs[:-1], output))
+    def setup_context(ctx: Context, inputs: Sequence[Any], output: Tensor) -> None:
+        *tensors, call = inputs
+        ctx.save_for_forward(*save_forward(ctx, call, tensors, output))
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def jvp(ctx: Any, *directions: Any) -> Tensor:
-        call: Call = ctx.call
-        return call.op.tangent(call, ctx.saved_tensors[: len(call.op.inputs)], directions[:-1])
+    def jvp(ctx: Context, *directions: Tensor | None) -> Tensor:
+        call = ctx.call
+        return call.op.jvp(call, ctx.saved_tensors[: len(call.op.inputs)], directions[:-1])
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> Any:
-        return batching.forward(arguments[-1], info.batch_size, arguments[:-1], in_dims[:-1]), 0
+    def vmap(info: VmapInfo, in_dims: batching.Dims, *arguments: Any) -> tuple[Tensor, int]:
+        *inputs, call = arguments
+        return batching.forward(call, info.batch_size, inputs, in_dims[:-1]), 0
 
 
-class TransformedBackward(_EagerBackward):
+class TransformedBackward(Backward):
     @staticmethod
-    def forward(*arguments: Any) -> Any:
-        return tuple(library.dispatch_backward(arguments[-1], arguments[0], arguments[1:-1]))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        save_backward(ctx, inputs[-1], inputs[:-1])
-        ctx.save_for_forward(*inputs[:-1])
+    def forward(*arguments: Any) -> Tensors:
+        grad, *saved, call = arguments
+        return tuple(call.dispatch_backward(grad, saved))
 
     @staticmethod
-    def jvp(ctx: Any, *all_directions: Any) -> Any:
-        call: Call = ctx.call
+    def setup_context(ctx: Context, inputs: Sequence[Any], output: Tensors) -> None:
+        *tensors, call = inputs
+        save_backward(ctx, call, tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def jvp(ctx: Context, *all_directions: Tensor | None) -> Tensors:
+        call, (grad, *saved) = ctx.call, ctx.saved_tensors
         count = len(call.op.inputs)
-        grad, *saved = ctx.saved_tensors
         grad_direction, *directions = all_directions[: 1 + count]
         found: Tensors = [None] * count
         if any(direction is not None for direction in directions):
-            found = call.op.curvature(call, call.needs, grad, saved[:count], directions)
+            found = call.op.hvp(call, call.needs, grad, saved[:count], directions)
         if grad_direction is not None:
             found = list(
                 map(add, found, call.op.gradients(call, call.needs, grad_direction, saved))
@@ -100,6 +105,9 @@ class TransformedBackward(_EagerBackward):
         )
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> Any:
-        found = batching.backward(arguments[-1], info.batch_size, arguments[:-1], in_dims[:-1])
+    def vmap(
+        info: VmapInfo, in_dims: batching.Dims, *arguments: Any
+    ) -> tuple[Tensors, batching.Dims]:
+        *tensors, call = arguments
+        found = batching.backward(call, info.batch_size, tensors, in_dims[:-1])
         return tuple(found), tuple(None if gradient is None else 0 for gradient in found)

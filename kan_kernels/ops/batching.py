@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kan_kernels.ops.call import Call, Tensors
+from kan_kernels.backends.interface import Tensors
+from kan_kernels.ops.interface import AnyCall
 
 Dims = Sequence[int | None]
 
 
-def forward(call: Call, size: int, inputs: Tensors, dims: Dims) -> Tensor:
+def forward(call: AnyCall, size: int, inputs: Tensors, dims: Dims) -> Tensor:
     op = call.op
     has_rows = [place < op.row_inputs for place in range(len(inputs))]
     if not op.sums_rows and _only_rows_vary(dims, has_rows):
@@ -22,7 +23,7 @@ def forward(call: Call, size: int, inputs: Tensors, dims: Dims) -> Tensor:
     )
 
 
-def backward(call: Call, size: int, tensors: Tensors, dims: Dims) -> Tensors:
+def backward(call: AnyCall, size: int, tensors: Tensors, dims: Dims) -> Tensors:
     """`tensors` holds the output's gradient, then what the forward pass saved."""
     op, needs = call.op, call.needs
     has_rows = [not op.row_inputs < place <= len(needs) for place in range(len(tensors))]

@@ -5,106 +5,154 @@ the same op at a higher order, with another factor or other weights.
 """
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from kan_kernels.backends.interface import (
+    NO_EDGE_GRADIENTS,
+    NO_EDGE_NEEDS,
+    EdgeFields,
+    EdgeInputs,
+    Needs,
+    Tensors,
+)
 from kan_kernels.backends.reference import edges as reference_edges
 from kan_kernels.bases.options import EdgeOptions
-from kan_kernels.ops.call import Call, Needs, Tensors, add
+from kan_kernels.bases.registry import FUSED_BASES
+from kan_kernels.ops.checks import check_edges, check_tensor
 from kan_kernels.ops.fused_op import FusedOp
+from kan_kernels.ops.interface import Call, Layout, add
 
-_ONLY_X = (True, False, False, False, False, False, False)
+Gradients = EdgeFields[Tensor | None]  # or directions
 
 
-class _Edges(FusedOp):
+class EdgesOp(FusedOp[EdgeOptions]):
     name = "edges"
     inputs = ("x", "factor?", "knots", "coefficients", "scale?", "base_weight?", "bias?")
-    options_type = EdgeOptions
-    reference = reference_edges.forward
+    make_options = EdgeOptions._make
+    make_needs = EdgeFields._make
     row_inputs = 2
 
-    def empty_output(self, options: EdgeOptions, *inputs: Any) -> Tensor:
-        x, _, _, coefficients, *_ = inputs
-        return torch.empty(
-            x.shape[0], coefficients.shape[2], dtype=coefficients.dtype, device=x.device
-        )
+    def check(self, options: EdgeOptions, inputs: Tensors) -> Tensor:
+        x, factor, knots, coefficients, scale, base_weight, bias = EdgeInputs._make(inputs)
+        _, out_features = check_edges(options, x, knots, coefficients, scale, base_weight)
+        if bias is not None:
+            check_tensor("bias", bias, (out_features,), coefficients.dtype, x.device)
+        if factor is not None:
+            check_tensor("factor", factor, x.shape, x.dtype, x.device)
+            if not options.derivative:
+                raise ValueError("only a differentiated layer takes a factor")
+        return coefficients
 
-    def run_backward(self, call: Call, needs: Needs, grad: Tensor, saved: Tensors) -> Tensors:
-        if needs[2]:
-            raise RuntimeError('only the "reference" back end differentiates by the knots')
-        if not needs[1]:
+    def output_layout(self, options: EdgeOptions, inputs: Tensors) -> Layout:
+        z = EdgeInputs._make(inputs)
+        return Layout((z.x.shape[0], z.coefficients.shape[2]), z.coefficients.dtype)
+
+    def reference(self, options: EdgeOptions, inputs: Tensors) -> Tensor:
+        return reference_edges.forward(options, *EdgeInputs._make(inputs))
+
+    def multiply_adds(self, options: EdgeOptions, inputs: Tensors) -> int:
+        z = EdgeInputs._make(inputs)
+        return edge_multiply_adds(options, z.x, z.coefficients, z.base_weight)
+
+    def run_backward(
+        self, call: Call[EdgeOptions], needs: Needs, grad: Tensor, saved: Tensors
+    ) -> Tensors:
+        wanted = EdgeFields._make(needs)
+        if not wanted.factor:
             return super().run_backward(call, needs, grad, saved)
         # The factor's gradient is the input's gradient one order down, so no kernel computes it.
+        self.check_backward(call.options, needs, grad, saved)
         lower = Call(self, call.backend, call.options.differentiated(-1))
-        by_factor = super().run_backward(lower, _ONLY_X, grad, (saved[0], None, *saved[2:]))[0]
-        needs = (needs[0], False, *needs[2:])
-        found = super().run_backward(call, needs, grad, saved) if any(needs) else [None] * 7
-        return (found[0], by_factor, *found[2:])
+        without_factor = EdgeInputs._make(saved)._replace(factor=None)
+        only_x = NO_EDGE_NEEDS._replace(x=True)
+        by_factor, *_ = super().run_backward(lower, only_x, grad, without_factor)
+        wanted = wanted._replace(factor=False)
+        found = super().run_backward(call, wanted, grad, saved) if any(wanted) else None
+        return Gradients._make(found or NO_EDGE_GRADIENTS)._replace(factor=by_factor)
 
-    def tangent(self, call: Call, inputs: Any, directions: Any) -> Tensor:
-        x, factor, knots, *weights, _ = inputs
-        dx, dfactor, _, *dweights, dbias = directions
-        backend, options = call.backend, call.options
-        terms = []
-        if dx is not None:
-            higher = options.differentiated()
-            terms.append(self(backend, higher, x, _times(dx, factor), knots, *weights, None))
-        if dfactor is not None:
-            terms.append(self(backend, options, x, dfactor, knots, *weights, None))
-        if any(direction is not None for direction in (*dweights, dbias)):
-            terms.append(
-                self(backend, options, x, factor, knots, *_moved(weights, dweights), dbias)
-            )
-        return functools.reduce(torch.add, terms)
-
-    def curvature(
-        self, call: Call, needs: Needs, grad: Tensor, inputs: Any, directions: Any
-    ) -> Tensors:
-        """Differentiate the three terms of `tangent`, each by one backward call."""
-        x, factor, knots, *weights, _ = inputs
-        dx, dfactor, _, *dweights, _ = directions
-        needs = (*needs[:6], False)
-        terms = []
-        if dx is not None:
-            higher = Call(self, call.backend, call.options.differentiated())
-            term = self._some(higher, needs, grad, x, _times(dx, factor), knots, *weights)
-            term[1] = _times(term[1], dx)
-            terms.append(term)
-        if dfactor is not None:
-            wanted = (needs[0], False, *needs[2:])
-            terms.append(self._some(call, wanted, grad, x, dfactor, knots, *weights))
-        if any(direction is not None for direction in dweights):
-            dcoefficients, dscale, _ = dweights
-            crossed = (needs[3] and dscale is not None, needs[4] and dcoefficients is not None)
-            wanted = (*needs[:3], any(crossed), False, False, False)
-            term = self._some(call, wanted, grad, x, factor, knots, *_moved(weights, dweights))
-            by_product = term[3]
-            term[3] = by_product * dscale.unsqueeze(1) if crossed[0] else None
-            term[4] = (by_product * dcoefficients).sum(1) if crossed[1] else None
-            terms.append(term)
-        return [functools.reduce(add, (term[place] for term in terms), None) for place in range(7)]
-
-    def _some(self, call: Call, needs: Needs, grad: Tensor, *inputs: Tensor | None) -> list[Any]:
-        return (
-            list(self.gradients(call, needs, grad, (*inputs, None))) if any(needs) else [None] * 7
+    def jvp(self, call: Call[EdgeOptions], inputs: Tensors, directions: Tensors) -> Tensor:
+        terms = _Terms.along(EdgeInputs._make(inputs), Gradients._make(directions))
+        orders = (call.options.differentiated(), call.options, call.options)
+        values = (
+            self(call.backend, options, *term)
+            for options, term in zip(orders, terms, strict=True)
+            if term is not None
         )
+        return functools.reduce(torch.add, values)
+
+    def hvp(
+        self,
+        call: Call[EdgeOptions],
+        needs: Needs,
+        grad: Tensor,
+        inputs: Tensors,
+        directions: Tensors,
+    ) -> Tensors:
+        """Differentiate the three terms of `jvp`, each by one backward call."""
+
+        def gradients(options: EdgeOptions, term: EdgeInputs, wanted: Needs) -> Gradients:
+            if not any(wanted):
+                return NO_EDGE_GRADIENTS
+            of_term = Call(self, call.backend, options)
+            return Gradients._make(self.gradients(of_term, wanted, grad, term))
+
+        wanted = EdgeFields._make(needs)._replace(bias=False)
+        dz = Gradients._make(directions)._replace(bias=None)
+        terms, found = _Terms.along(EdgeInputs._make(inputs), dz), [NO_EDGE_GRADIENTS]
+        if terms.x is not None:
+            by = gradients(call.options.differentiated(), terms.x, wanted)
+            found.append(by._replace(factor=_times(by.factor, dz.x)))
+        if terms.factor is not None:
+            found.append(gradients(call.options, terms.factor, wanted._replace(factor=False)))
+        if terms.weights is not None:
+            # The term's coefficients are `scale · dcoefficients + dscale · coefficients`.
+            dscale = dz.scale if wanted.coefficients else None
+            dcoefficients = dz.coefficients if wanted.scale else None
+            crossed = dscale is not None or dcoefficients is not None
+            wanted = wanted._replace(coefficients=crossed, scale=False, base_weight=False)
+            by = gradients(call.options, terms.weights, wanted)
+            by_coefficients = None if dscale is None else dscale.unsqueeze(1) * by.coefficients
+            by_scale = None if dcoefficients is None else (dcoefficients * by.coefficients).sum(1)
+            found.append(by._replace(coefficients=by_coefficients, scale=by_scale))
+        return [functools.reduce(add, parts) for parts in zip(*found, strict=True)]
+
+
+class _Terms(NamedTuple):
+    """The inputs of the calls whose sum is the op's rate of change, named by what moves."""
+
+    x: EdgeInputs | None  # this call is one derivative higher
+    factor: EdgeInputs | None
+    weights: EdgeInputs | None
+
+    @classmethod
+    def along(cls, z: EdgeInputs, dz: Gradients) -> "_Terms":
+        by_x = None if dz.x is None else z._replace(factor=_times(dz.x, z.factor), bias=None)
+        by_factor = None if dz.factor is None else z._replace(factor=dz.factor, bias=None)
+        if all(each is None for each in (dz.coefficients, dz.scale, dz.base_weight, dz.bias)):
+            return cls(by_x, by_factor, None)
+        product = add(
+            _times(dz.coefficients, None if z.scale is None else z.scale.unsqueeze(1)),
+            None if dz.scale is None else z.coefficients * dz.scale.unsqueeze(1),
+        )
+        product = torch.zeros_like(z.coefficients) if product is None else product
+        moved = EdgeInputs(z.x, z.factor, z.knots, product, None, dz.base_weight, dz.bias)
+        return cls(by_x, by_factor, moved)
+
+
+def edge_multiply_adds(
+    options: EdgeOptions, x: Tensor, coefficients: Tensor, base_weight: Tensor | None
+) -> int:
+    """One for each row, edge and function that is not zero there."""
+    _, count, out_features = coefficients.shape
+    window = FUSED_BASES[options.basis].window(options.degree, count)
+    return x.numel() * out_features * (window + (base_weight is not None))
 
 
 def _times(value: Tensor | None, factor: Tensor | None) -> Tensor | None:
     return value if value is None or factor is None else value * factor
 
 
-def _moved(weights: list[Any], directions: list[Any]) -> Tensors:
-    """The coefficients, scale and base weight of φ's rate of change along `directions`."""
-    coefficients, scale, _ = weights
-    dcoefficients, dscale, dbase_weight = directions
-    product = add(
-        _times(dcoefficients, None if scale is None else scale.unsqueeze(1)),
-        None if dscale is None else coefficients * dscale.unsqueeze(1),
-    )
-    return torch.zeros_like(coefficients) if product is None else product, None, dbase_weight
-
-
-edges = _Edges()
+edges = EdgesOp()

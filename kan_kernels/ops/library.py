@@ -1,98 +1,103 @@
-"""The dispatcher ops of a `FusedOp`: what `torch.compile`, `torch.export` and tracers record."""
+"""The dispatcher's operators for an op: what `torch.compile`, `torch.export` and tracers record.
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+Their schemas are a saved format, since exported programs hold calls of them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kan_kernels.backends.tracing import only_kernel_remains
-from kan_kernels.ops.call import Call, Tensors
+from kan_kernels.backends.interface import Tensors
+from kan_kernels.ops.interface import AnyCall, AnyOp, Call
 from kan_kernels.ops.reverse import (
+    Context,
     reverse_backward,
     reverse_forward,
     save_backward,
     save_forward,
 )
 
-if TYPE_CHECKING:
-    from kan_kernels.ops.fused_op import FusedOp
-
 _library = torch.library.Library("kan_kernels", "FRAGMENT")
 
 
-def register(op: "FusedOp") -> tuple[Any, Any]:
-    """Define `<name>` and `<name>_backward`, and return them."""
+def register(op: AnyOp) -> tuple[Callable[..., Tensor], Callable[..., Tensors]]:
+    """Define the operators `<name>` and `<name>_backward`, and return them."""
     inputs = ", ".join(
         f"Tensor? {name[:-1]}" if name.endswith("?") else f"Tensor {name}" for name in op.inputs
     )
-    return _register_forward(op, inputs), _register_backward(op, inputs)
+    _define_forward(op, inputs)
+    _define_backward(op, inputs)
+    namespace = torch.ops.kan_kernels
+    return getattr(namespace, op.name).default, getattr(namespace, f"{op.name}_backward").default
 
 
-def dispatch_backward(call: Call, grad: Tensor, saved: Tensors) -> Tensors:
-    return call.op.backward_op(grad, *saved, list(call.options), call.backend, list(call.needs))
+def _define_forward(op: AnyOp, input_schema: str) -> None:
+    def unpack(arguments: Sequence[Any]) -> tuple[AnyCall, Tensors]:
+        *inputs, options, backend = arguments
+        return Call(op, backend, op.make_options(options)), inputs
 
+    def run(*arguments: object) -> Tensor:
+        call, inputs = unpack(arguments)
+        return op.run_forward(call.backend, call.options, inputs)
 
-def _describe(op: "FusedOp", options: list[int], backend: str, needs: Any = ()) -> Call:
-    return Call(op, backend, type(op).options_type(*options), tuple(needs))
+    def fake(*arguments: object) -> Tensor:
+        call, inputs = unpack(arguments)
+        weights = op.check(call.options, inputs)
+        shape, dtype = op.output_layout(call.options, inputs)
+        return weights.new_empty(shape, dtype=dtype)
 
+    def setup_context(ctx: Context, inputs: Sequence[object], output: Tensor) -> None:
+        save_forward(ctx, *unpack(inputs), output)
 
-def _register_forward(op: "FusedOp", inputs: str) -> Any:
-    def run(*arguments: Any) -> Tensor:
-        return op.run_forward(arguments[-1], type(op).options_type(*arguments[-2]), arguments[:-2])
-
-    def fake(*arguments: Any) -> Tensor:
-        return op.empty_output(_describe(op, *arguments[-2:]).options, *arguments[:-2])
-
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        save_forward(ctx, _describe(op, *inputs[-2:]), inputs[:-2], output)
-
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Context, grad: Tensor) -> Tensors:
         return (*reverse_forward(ctx, grad), None, None)
 
-    signature = f"({inputs}, int[] options, str backend) -> Tensor"
-    return _define(op.name, signature, run, fake, setup_context, backward)
+    schema = f"({input_schema}, int[] options, str backend) -> Tensor"
+    _define(op.name, schema, run, fake, setup_context, backward)
 
 
-def _register_backward(op: "FusedOp", inputs: str) -> Any:
-    def run(grad: Tensor, *arguments: Any) -> Tensors:
-        call = _describe(op, *arguments[-3:])
-        return tuple(op.run_backward(call, call.needs, grad, arguments[:-3]))
+def _define_backward(op: AnyOp, input_schema: str) -> None:
+    def unpack(arguments: Sequence[Any]) -> tuple[AnyCall, Tensor, Tensors]:
+        grad, *saved, options, backend, needs = arguments
+        return Call(op, backend, op.make_options(options), tuple(needs)), grad, saved
 
-    def fake(grad: Tensor, *arguments: Any) -> Tensors:
+    def run(*arguments: object) -> Tensors:
+        call, grad, saved = unpack(arguments)
+        return tuple(op.run_backward(call, call.needs, grad, saved))
+
+    def fake(*arguments: object) -> Tensors:
+        call, grad, saved = unpack(arguments)
+        op.check_backward(call.options, call.needs, grad, saved)
         return tuple(
-            value.new_empty(value.shape) if needed else None
-            for needed, value in zip(arguments[-1], arguments, strict=False)
+            value.new_empty(value.shape) if needed and value is not None else None
+            for needed, value in zip(call.needs, saved, strict=False)
         )
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        save_backward(ctx, _describe(op, *inputs[-3:]), inputs[:-3])
+    def setup_context(ctx: Context, inputs: Sequence[object], output: Tensors) -> None:
+        call, grad, saved = unpack(inputs)
+        save_backward(ctx, call, (grad, *saved))
 
-    def backward(ctx: Any, *directions: Tensor | None) -> Any:
+    def backward(ctx: Context, *directions: Tensor | None) -> Tensors:
         return (*reverse_backward(ctx, directions), None, None, None)
 
-    saved = f"{inputs}, Tensor output" if op.keeps_output else inputs
+    saved = f"{input_schema}, Tensor output" if op.keeps_output else input_schema
     outputs = ", ".join(["Tensor"] * len(op.inputs))
-    signature = f"(Tensor grad, {saved}, int[] options, str backend, bool[] needs) -> ({outputs})"
-    return _define(f"{op.name}_backward", signature, run, fake, setup_context, backward)
+    schema = f"(Tensor grad, {saved}, int[] options, str backend, bool[] needs) -> ({outputs})"
+    _define(f"{op.name}_backward", schema, run, fake, setup_context, backward)
 
 
 def _define(
-    name: str, signature: str, run: Any, fake: Any, setup_context: Any, backward: Any
-) -> Any:
-    _library.define(name + signature, tags=[torch.Tag.pt2_compliant_tag])
+    name: str,
+    schema: str,
+    run: Callable[..., object],
+    fake: Callable[..., object],
+    setup_context: Callable[..., None],
+    backward: Callable[..., Tensors],
+) -> None:
+    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, run, "CompositeExplicitAutograd")
     qualified = f"kan_kernels::{name}"
     torch.library.register_fake(qualified, fake, lib=_library)
     torch.library.register_autograd(qualified, backward, setup_context=setup_context, lib=_library)
-    for key in ("AutogradCPU", "AutogradCUDA"):
-        general = torch.library.get_kernel(qualified, key)
-        _library.impl(name, partial(_past_autograd, run, general), key, with_keyset=True)
-    return getattr(torch.ops.kan_kernels, name).default
-
-
-def _past_autograd(run: Any, general: Any, keys: Any, *arguments: Any) -> Any:
-    """Compiled graphs come here with nothing to record. A second dispatch would double the cost."""
-    if torch.is_grad_enabled() or not only_kernel_remains(keys.raw_repr()):
-        return general.call_boxed(keys, *arguments)
-    return run(*arguments)

@@ -1,76 +1,106 @@
 """Radial basis functions: `(batch, in) -> (batch, centres)`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from kan_kernels.backends.interface import Needs, RbfFields, RbfInputs, Tensors
 from kan_kernels.backends.reference import rbf as reference_rbf
-from kan_kernels.bases.options import RbfOptions, compute_dtype
-from kan_kernels.ops.call import Call, Needs, Tensors, add
+from kan_kernels.bases.options import RBF_KERNELS, RbfOptions
+from kan_kernels.bases.radial import profile_slope, profile_slope_growth
+from kan_kernels.ops.checks import check_centres, check_rows
 from kan_kernels.ops.fused_op import FusedOp
+from kan_kernels.ops.interface import Call, Layout, add
 
 _CPU_VALUES, _GPU_VALUES = 1 << 19, 1 << 23  # in one chunk of rows
 _LEAST_ROWS = 128  # each chunk reads all the centres
 
 
-class _Rbf(FusedOp):
+class RbfOp(FusedOp[RbfOptions]):
     name = "rbf"
     inputs = ("x", "centres", "log_sigmas")
-    options_type = RbfOptions
-    reference = reference_rbf.forward
+    make_options = RbfOptions._make
+    make_needs = RbfFields._make
     keeps_output = True  # each profile's slope is a power of its value
 
-    def empty_output(self, options: RbfOptions, *inputs: Any) -> Tensor:
-        x, centres, _ = inputs
-        return torch.empty(x.shape[0], centres.shape[0], dtype=centres.dtype, device=x.device)
+    def check(self, options: RbfOptions, inputs: Tensors) -> Tensor:
+        x, centres, log_sigmas = RbfInputs._make(inputs)
+        if not 0 <= options.kernel < len(RBF_KERNELS):
+            raise ValueError(f"no kernel takes {options}")
+        check_centres(centres, log_sigmas)
+        check_rows(x, centres.shape[1], centres.dtype, centres.device)
+        return centres
 
-    def tangent(self, call: Call, inputs: Any, directions: Any) -> Tensor:
-        y = self(call.backend, call.options, *widened(inputs, inputs[0]))
-        rate = _distance_tangent(inputs, directions).to(y.dtype)
-        return (_slope(call.options, y) * rate).to(inputs[1].dtype)
+    def output_layout(self, options: RbfOptions, inputs: Tensors) -> Layout:
+        x, centres, _ = RbfInputs._make(inputs)
+        return Layout((x.shape[0], centres.shape[0]), centres.dtype)
 
-    def curvature(
-        self, call: Call, needs: Needs, grad: Tensor, inputs: Any, directions: Any
+    def reference(self, options: RbfOptions, inputs: Tensors) -> Tensor:
+        return reference_rbf.forward(options, *RbfInputs._make(inputs))
+
+    def multiply_adds(self, options: RbfOptions, inputs: Tensors) -> int:
+        x, centres, _ = RbfInputs._make(inputs)
+        return x.shape[0] * centres.numel()
+
+    def jvp(self, call: Call[RbfOptions], inputs: Tensors, directions: Tensors) -> Tensor:
+        z = RbfInputs._make(inputs)
+        y = self(call.backend, call.options, *widened(z))
+        rate = _distance_jvp(z, directions).to(y.dtype)
+        return (profile_slope(call.options, y) * rate).to(z.centres.dtype)
+
+    def hvp(
+        self,
+        call: Call[RbfOptions],
+        needs: Needs,
+        grad: Tensor,
+        inputs: Tensors,
+        directions: Tensors,
     ) -> Tensors:
         """A chunk of rows at a time, since each takes many passes over its pairs."""
-        x, centres, log_sigmas, grad = widened((*inputs, grad), inputs[0])
-        dx, *dweights = widened(directions, x)
+        x, centres, log_sigmas = RbfInputs._make(widened(inputs))
+        grad, (dx, *dweights) = grad.to(x.dtype), widened(directions)
         by_x_alone = log_sigmas.dim() == 1 and all(each is None for each in dweights)
-        rule = self._curvature_along_x if by_x_alone else super().curvature
+        rule = self._hvp_along_x if by_x_alone else super().hvp
         size = chunk_rows(centres, x.shape[1])
-        by_rows: list[Any] = []
+
+        def chunk(tensor: Tensor, start: int) -> Tensor:
+            return tensor if size >= x.shape[0] else tensor[start : start + size]
+
+        by_rows: list[Tensor] = []
         by_weights: Tensors = (None, None)
         for start in range(0, max(x.shape[0], 1), size):
-            rows, rows_grad, drows = (
-                each if each is None or size >= x.shape[0] else each[start : start + size]
-                for each in (x, grad, dx)
-            )
-            found = rule(call, needs, rows_grad, (rows, centres, log_sigmas), (drows, *dweights))
-            by_rows.append(found[0])
-            by_weights = list(map(add, by_weights, found[1:]))
-        by_x = torch.cat(by_rows) if by_rows[1:] and by_rows[0] is not None else by_rows[0]
+            layer = (chunk(x, start), centres, log_sigmas)
+            moved = (None if dx is None else chunk(dx, start), *dweights)
+            by_x, *parts = rule(call, needs, chunk(grad, start), layer, moved)
+            by_rows += [] if by_x is None else [by_x]
+            by_weights = list(map(add, by_weights, parts))
+        by_x = torch.cat(by_rows) if len(by_rows) > 1 else next(iter(by_rows), None)
         return like_inputs((by_x, *by_weights), inputs)
 
-    def _curvature_along_x(
-        self, call: Call, needs: Needs, grad: Tensor, inputs: Any, directions: Any
+    def _hvp_along_x(
+        self,
+        call: Call[RbfOptions],
+        needs: Needs,
+        grad: Tensor,
+        inputs: Tensors,
+        directions: Tensors,
     ) -> Tensors:
         """What a loss on the slopes by x needs, with one width per centre."""
-        y, dx = self(call.backend, call.options, *inputs), directions[0]
-        moved = grad * _distance_tangent(inputs, directions).to(y.dtype)
+        z, dx = RbfInputs._make(inputs), RbfInputs._make(directions).x
+        y = self(call.backend, call.options, *z)
+        moved = grad * _distance_jvp(z, directions).to(y.dtype)
         # The profile's slope changes with d, which the backward kernel can follow.
-        bend = moved * _slope_growth(call.options, y)
-        found: list[Any] = list(self.gradients(call, needs, bend, (*inputs, y.detach())))
+        bend = moved * profile_slope_growth(call.options, y)
+        by_x, by_centres, by_log_sigmas = self.gradients(call, needs, bend, (*z, y.detach()))
         # The rest is from d's own rate of change, `2 Σ_i p (x - c) dx`, which is linear in x and c.
-        slope, weights = _slope(call.options, y), 2 * torch.exp(-inputs[2]).unsqueeze(1)
+        slope, weights = profile_slope(call.options, y), 2 * torch.exp(-z.log_sigmas).unsqueeze(1)
         by_distance = grad * slope
-        if needs[0]:
-            found[0] = found[0].addcmul(dx, by_distance @ weights)
-        if needs[1]:
-            found[1] = found[1].addcmul(weights, (dx.T @ by_distance).T, value=-1)
-        if needs[2]:
-            found[2] = found[2] - (moved * slope).sum(0)
-        return found
+        if by_x is not None:
+            by_x = by_x.addcmul(dx, by_distance @ weights)
+        if by_centres is not None:
+            by_centres = by_centres.addcmul(weights, (dx.T @ by_distance).T, value=-1)
+        if by_log_sigmas is not None:
+            by_log_sigmas = by_log_sigmas - (moved * slope).sum(0)
+        return by_x, by_centres, by_log_sigmas
 
 
 def chunk_rows(centres: Tensor, others: int = 0) -> int:
@@ -79,28 +109,20 @@ def chunk_rows(centres: Tensor, others: int = 0) -> int:
     return max(most // (centres.shape[0] + others), _LEAST_ROWS)
 
 
-def like_inputs(gradients: Tensors, inputs: Any) -> Tensors:
+def like_inputs(gradients: Tensors, inputs: Tensors) -> Tensors:
+    """Each gradient in its input's dtype."""
     pairs = zip(gradients, inputs, strict=True)
-    return [found if found is None else found.to(like.dtype) for found, like in pairs]
+    return [
+        found if found is None or like is None else found.to(like.dtype) for found, like in pairs
+    ]
 
 
-def widened(tensors: Any, x: Tensor) -> list[Any]:
-    """In the dtype that a layer with input x computes in."""
-    dtype = compute_dtype(x.dtype)
-    return [each if each is None or each.dtype is dtype else each.to(dtype) for each in tensors]
+def widened(tensors: Tensors) -> Tensors:
+    """Each in the dtype that the kernels compute in."""
+    return [each if each is None or each.itemsize > 2 else each.float() for each in tensors]
 
 
-def _slope(options: RbfOptions, y: Tensor) -> Tensor:
-    """The profile's derivative by d, from its value."""
-    return -y if options.kernel == 0 else -y.square() if options.kernel == 1 else -0.5 * y**3
-
-
-def _slope_growth(options: RbfOptions, y: Tensor) -> Tensor | int:
-    """The profile's second derivative by d, over its first."""
-    return -1 if options.kernel == 0 else -2 * y if options.kernel == 1 else -1.5 * y.square()
-
-
-def _distance_tangent(inputs: Any, directions: Any) -> Tensor:
+def _distance_jvp(inputs: RbfInputs, directions: Tensors) -> Tensor:
     """The rate of change of `d = Σ_i p (x - c)²`, multiplied out into one matrix product.
 
     Multiplying out cancels, so it is done in float64 and about the centres' mean.
@@ -130,4 +152,4 @@ def _distance_tangent(inputs: Any, directions: Any) -> Tensor:
     return left @ right.T
 
 
-rbf = _Rbf()
+rbf = RbfOp()

@@ -4,74 +4,109 @@ Rows go through the back end's RBF kernel in chunks that stay in cache, and back
 chunk again.
 """
 
-from typing import Any
+from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kan_kernels.backends.reference import rbf as reference_rbf
+from kan_kernels.backends.interface import Needs, RbfFields, RbfInputs, Tensors
 from kan_kernels.bases.options import RbfOptions
-from kan_kernels.ops.call import Call, Needs, Tensors, add
+from kan_kernels.ops.checks import check_float, check_tensor
 from kan_kernels.ops.fused_op import FusedOp
-from kan_kernels.ops.rbf import chunk_rows, like_inputs, widened
-from kan_kernels.ops.rbf import rbf as rbf_op
+from kan_kernels.ops.interface import Call, Layout, add
+from kan_kernels.ops.rbf import chunk_rows, like_inputs, rbf, widened
 
 
-class _RbfReadout(FusedOp):
+class _Inputs(NamedTuple):
+    layer: RbfInputs
+    weight: Tensor  # (out, centres)
+    bias: Tensor | None  # (out,)
+
+    @classmethod
+    def of(cls, tensors: Tensors) -> "_Inputs":
+        *layer, weight, bias = tensors
+        return cls._make((RbfInputs._make(layer), weight, bias))
+
+
+class RbfReadoutOp(FusedOp[RbfOptions]):
     name = "rbf_readout"
     inputs = ("x", "centres", "log_sigmas", "weight", "bias?")
-    options_type = RbfOptions
+    make_options = RbfOptions._make
 
-    @staticmethod
-    def reference(options: RbfOptions, *inputs: Any) -> Tensor:
-        x, centres, log_sigmas, weight, bias = widened(inputs, inputs[0])
-        y = F.linear(reference_rbf.forward(options, x, centres, log_sigmas), weight, bias)
-        return y.to(inputs[3].dtype)
+    def check(self, options: RbfOptions, inputs: Tensors) -> Tensor:
+        layer, weight, bias = _Inputs.of(inputs)
+        check_readout(rbf.check(options, layer), weight, bias)
+        return weight
 
-    def empty_output(self, options: RbfOptions, *inputs: Any) -> Tensor:
-        x, _, _, weight, _ = inputs
-        return torch.empty(x.shape[0], weight.shape[0], dtype=weight.dtype, device=x.device)
+    def output_layout(self, options: RbfOptions, inputs: Tensors) -> Layout:
+        layer, weight, _ = _Inputs.of(inputs)
+        return Layout((layer.x.shape[0], weight.shape[0]), weight.dtype)
 
-    def tangent(self, call: Call, inputs: Any, directions: Any) -> Tensor:
-        *layer, weight, _ = widened(inputs, inputs[0])
-        *dlayer, dweight, dbias = widened(directions, inputs[0])
-        found = weight.new_zeros(layer[0].shape[0], weight.shape[0])
+    def reference(self, options: RbfOptions, inputs: Tensors) -> Tensor:
+        layer, weight, bias = _Inputs.of(widened(inputs))
+        y = F.linear(rbf.reference(options, layer), weight, bias)
+        return y.to(self.output_layout(options, inputs).dtype)
+
+    def multiply_adds(self, options: RbfOptions, inputs: Tensors) -> int:
+        layer, weight, _ = _Inputs.of(inputs)
+        return rbf.multiply_adds(options, layer) + layer.x.shape[0] * weight.numel()
+
+    def jvp(self, call: Call[RbfOptions], inputs: Tensors, directions: Tensors) -> Tensor:
+        layer, weight, _ = _Inputs.of(widened(inputs))
+        *dlayer, dweight, dbias = widened(directions)
+        shape, dtype = self.output_layout(call.options, inputs)
+        found = weight.new_zeros(shape)
         if any(direction is not None for direction in dlayer):
-            found = found + rbf_op.tangent(call, layer, dlayer) @ weight.T
+            found = found + rbf.jvp(call, layer, dlayer) @ weight.T
         if dweight is not None:
-            found = found + rbf_op(call.backend, call.options, *layer) @ dweight.T
-        return (found if dbias is None else found + dbias).to(inputs[3].dtype)
+            found = found + rbf(call.backend, call.options, *layer) @ dweight.T
+        return (found if dbias is None else found + dbias).to(dtype)
 
-    def run_forward(self, backend: str, options: RbfOptions, inputs: Any) -> Tensor:
-        x, centres, log_sigmas, weight, bias = widened(inputs, inputs[0])
-        size, y = chunk_rows(centres), self.empty_output(options, *inputs)
-        for rows, into in zip(x.split(size), y.split(size), strict=True):
-            values = rbf_op.run_forward(backend, options, (rows, centres, log_sigmas))
+    def run_forward(self, backend: str, options: RbfOptions, inputs: Tensors) -> Tensor:
+        y = self.check(options, inputs).new_empty(self.output_layout(options, inputs).shape)
+        layer, weight, bias = _Inputs.of(widened(inputs))
+        size = chunk_rows(layer.centres)
+        for rows, into in zip(layer.x.split(size), y.split(size), strict=True):
+            values = rbf.run_forward(backend, options, layer._replace(x=rows))
             # This keeps each row on the core that made it; a thin matrix product does not.
             thin = len(weight) == 1 and values.is_cpu
             sums = values.mul_(weight).sum(1, keepdim=True) if thin else values @ weight.T
             into.copy_(sums if bias is None else sums + bias)
         return y
 
-    def run_backward(self, call: Call, needs: Needs, grad: Tensor, saved: Any) -> Tensors:
-        x, centres, log_sigmas, weight, _ = widened(saved, saved[0])
-        size = chunk_rows(centres)
-        grad = grad.to(x.dtype)
-        by_x = torch.empty_like(x, memory_format=torch.contiguous_format) if needs[0] else None
-        sums: list[Tensor | None] = [None, None, None]
+    def run_backward(
+        self, call: Call[RbfOptions], needs: Needs, grad: Tensor, saved: Tensors
+    ) -> Tensors:
+        self.check_backward(call.options, needs, grad, saved)
+        layer, weight, _ = _Inputs.of(widened(saved))
+        *layer_needs, needs_weight, needs_bias = needs
+        x, size, grad = layer.x, chunk_rows(layer.centres), grad.to(weight.dtype)
+        by_x = x.new_empty(x.shape) if RbfFields._make(layer_needs).x else None
+        by_layer: Tensors = (None, None)
+        by_weight = None
         for start in range(0, max(len(x), 1), size):
-            rows, rows_grad = x[start : start + size], grad[start : start + size]
-            layer = (rows, centres, log_sigmas)
-            values = rbf_op.run_forward(call.backend, call.options, layer)
-            found: list[Any] = [None, None, None, rows_grad.T @ values if needs[3] else None]
-            if any(needs[:3]):
-                by_values = rows_grad * weight if len(weight) == 1 else rows_grad @ weight
-                found[:3] = rbf_op.run_backward(call, needs[:3], by_values, (*layer, values))
-            if by_x is not None:
-                by_x[start : start + size] = found[0]
-            sums = list(map(add, sums, found[1:]))
-        return like_inputs((by_x, *sums, grad.sum(0) if needs[4] else None), saved)
+            rows = slice(start, start + size)
+            chunk = layer._replace(x=x[rows])
+            values = rbf.run_forward(call.backend, call.options, chunk)
+            if needs_weight:
+                by_weight = add(by_weight, grad[rows].T @ values)
+            if any(layer_needs):
+                by_values = grad[rows] * weight if len(weight) == 1 else grad[rows] @ weight
+                by_rows, *parts = rbf.run_backward(
+                    call, tuple(layer_needs), by_values, (*chunk, values)
+                )
+                by_layer = list(map(add, by_layer, parts))
+                if by_x is not None and by_rows is not None:
+                    by_x[rows] = by_rows
+        return like_inputs((by_x, *by_layer, by_weight, grad.sum(0) if needs_bias else None), saved)
 
 
-rbf_readout = _RbfReadout()
+def check_readout(centres: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    check_float("weight", weight)
+    outputs, like = weight.shape[0] if weight.dim() else 1, (centres.dtype, centres.device)
+    check_tensor("weight", weight, (outputs, centres.shape[0]), *like)
+    if bias is not None:
+        check_tensor("bias", bias, (outputs,), *like)
+
+
+rbf_readout = RbfReadoutOp()

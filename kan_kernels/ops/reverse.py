@@ -1,75 +1,65 @@
-"""The reverse-mode rules of `FusedOp`, shared by its autograd functions and its dispatcher ops."""
+"""The reverse-mode rules of an op, shared by its autograd functions and its operators."""
 
-from typing import Any
+from typing import Protocol
 
-from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch import Tensor
 
-from kan_kernels.backends.tracing import is_autocast, wants_gradient, without_autocast
-from kan_kernels.ops.call import Call, Needs, Tensors
-
-_LEAST_VALUES_TO_ASK = 1 << 15  # of x; asking autograd can cost as much as a smaller kernel
+from kan_kernels.backends.interface import Needs, Tensors
+from kan_kernels.backends.tracing import is_autocast, without_autocast
+from kan_kernels.ops.interface import AnyCall
 
 
-def save_forward(ctx: Any, call: Call, inputs: Tensors, y: Tensor) -> Tensors:
+class Context(Protocol):
+    """What these rules use of the `ctx` that autograd passes."""
+
+    call: AnyCall
+    needs_input_grad: Needs
+    saved_tensors: tuple[Tensor, ...]  # with None for an absent input
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+    def save_for_forward(self, *tensors: Tensor | None) -> None: ...
+    def set_materialize_grads(self, value: bool) -> None: ...
+
+
+def save_forward(ctx: Context, call: AnyCall, inputs: Tensors, y: Tensor) -> Tensors:
     saved = (*inputs, y) if call.op.keeps_output else inputs
     ctx.call = call
     ctx.save_for_backward(*saved)
     return saved
 
 
-def reverse_forward(ctx: Any, grad: Tensor | None) -> Tensors:
-    """One gradient per input."""
-    call: Call = ctx.call
+def reverse_forward(ctx: Context, grad: Tensor | None) -> Tensors:
+    """Differentiate a forward call: one gradient per input."""
+    call = ctx.call
     needs = ctx.needs_input_grad[: len(call.op.inputs)]
-    if grad is None:
+    if grad is None or not any(needs):
         return [None] * len(needs)
     if is_autocast(grad):  # a loss on slopes is often made inside it
         with without_autocast(grad):
             return reverse_forward(ctx, grad)
     saved = ctx.saved_tensors
-    needs = _still_needed(ctx, needs, saved, call.op.row_inputs)
-    if call.op.keeps_output:  # only a shortcut for the kernel: curvature goes through the inputs
+    if call.op.keeps_output:  # only a shortcut for the kernel: `hvp` goes through the inputs
         saved = (*saved[:-1], saved[-1].detach())
-    return call.op.gradients(call, needs, grad, saved) if any(needs) else [None] * len(needs)
+    return call.op.gradients(call, needs, grad, saved)
 
 
-def save_backward(ctx: Any, call: Call, tensors: Tensors) -> None:
+def save_backward(ctx: Context, call: AnyCall, tensors: Tensors) -> None:
     ctx.call = call
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
 
 
-def reverse_backward(ctx: Any, directions: Tensors) -> Tensors:
-    """One gradient per tensor of a backward call: `grad`, the inputs, and any kept output."""
-    call: Call = ctx.call
+def reverse_backward(ctx: Context, directions: Tensors) -> Tensors:
+    """Differentiate a backward call: one gradient for `grad`, each input, and any kept output."""
+    call, (grad, *saved) = ctx.call, ctx.saved_tensors
     count = len(call.op.inputs)
-    grad, *saved = ctx.saved_tensors
-    needs = ctx.needs_input_grad[: 1 + count]
-    needs = _still_needed(ctx, needs, (grad, *saved), 1 + call.op.row_inputs)
-    by_grad, needs = needs[0], needs[1:]
+    inputs, kept = saved[:count], [None] * len(saved[count:])
+    by_grad, *needs = ctx.needs_input_grad[: 1 + count]
     directions = [d if made else None for d, made in zip(directions, call.needs, strict=True)]
-    found: list[Tensor | None] = [None] * (1 + len(saved))
-    if any(direction is not None for direction in directions):
-        inputs = saved[:count]
-        with without_autocast(grad):
-            if by_grad:
-                found[0] = call.op.tangent(call, inputs, directions)
-            if any(needs):
-                found[1 : 1 + count] = call.op.curvature(call, needs, grad, inputs, directions)
-    return found
-
-
-def _still_needed(ctx: Any, needs: Needs, tensors: Tensors, first_weight: int) -> Needs:
-    """`needs_input_grad` names the weights even if `autograd.grad` asks for x alone, and so on."""
-    rows = tensors[0]
-    if is_compiling() or type(rows) is not Tensor:
-        return needs
-    if not is_grad_enabled() and rows.numel() < _LEAST_VALUES_TO_ASK:
-        return needs
-    nodes = (node for node, _ in ctx.next_functions)  # one for each tensor that is not None
-    by_rows = tuple(
-        tensor is not None and wants_gradient(next(nodes)) for tensor in tensors[:first_weight]
-    )
-    by_weights = any(map(wants_gradient, nodes))  # kernels make theirs together
-    return by_rows + tuple(needed and by_weights for needed in needs[first_weight:])
+    if all(direction is None for direction in directions):
+        return [None] * (1 + len(saved))
+    with without_autocast(grad):
+        tangent = call.op.jvp(call, inputs, directions) if by_grad else None
+        if not any(needs):
+            return [tangent, *[None] * len(saved)]
+        return [tangent, *call.op.hvp(call, tuple(needs), grad, inputs, directions), *kept]

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from kan_kernels.data.archive import FilePath, Header, read_archive, write_archive
 from kan_kernels.functional.activations import Activation
-from kan_kernels.functional.arguments import FLOAT_DTYPES
 from kan_kernels.layers.model import Model
 from kan_kernels.layers.symbolic import MissingFunction
+from kan_kernels.ops.checks import FLOAT_DTYPES
 
 VERSION = 2
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}

@@ -7,8 +7,10 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from kan_kernels.backends import choice, cuda, triton
+from kan_kernels.backends import choice, costs, cuda, first_use, triton
 from kan_kernels.backends.cuda import native
+from kan_kernels.backends.interface import KernelCall
+from kan_kernels.bases.options import LINEAR_SPLINE, EdgeOptions, RbfOptions
 from tests.cases import DTYPES
 
 
@@ -26,8 +28,13 @@ def chosen(op, x_shape, weights_shape, dtype=torch.float32):
         x, weights = (
             torch.empty(s, dtype=dtype, device="cuda:0") for s in (x_shape, weights_shape)
         )
-    with mock.patch.object(torch.cuda, "is_available", lambda: True):
-        return choice.choose(op, x, weights)
+    options = RbfOptions(0) if op == "rbf" else EdgeOptions(LINEAR_SPLINE, 3)
+    with (
+        mock.patch.object(torch.cuda, "is_available", lambda: True),
+        mock.patch.object(costs, "card", lambda _: costs.Card(132, (9, 0))),  # an H100
+        mock.patch.object(first_use, "fault", lambda *_: None),
+    ):
+        return choice.choose(choice.AUTO, KernelCall(op, options, x, weights, ()))
 
 
 @contextlib.contextmanager
@@ -47,10 +54,12 @@ def gpu(error=None):
         (65536, (64, 53, 64), torch.bfloat16, "triton"),
         (65536, (64, 53, 64), torch.float32, "cuda"),
         (65536, (64, 103, 64), torch.bfloat16, "cuda"),
-        (65536, (64, 8, 64), torch.float64, "cuda"),
+        (65536, (64, 53, 64), torch.float64, "cuda"),
+        (8192, (4096, 8, 4096), torch.bfloat16, "dense"),
+        (8192, (4096, 8, 4096), torch.float32, "triton"),
+        (1000, (2, 8, 5), torch.float64, "cuda"),
         (65536, (512, 8, 1), torch.float32, "cuda"),
         (256, (64, 8, 64), torch.float32, "cuda"),
-        (256, (2, cuda.MAX_BASIS_COUNT + 1, 2), torch.float32, "triton"),
     ],
     ids=str,
 )
@@ -71,34 +80,7 @@ def test_a_gpu_that_the_build_does_not_cover_takes_another_back_end(dtype):
         assert chosen("edges", (9, 2), (2, 8, 2), dtype) == "triton"
         assert "no kernel image" in cuda.device_obstacle(torch.device("cuda:0"))
         with mock.patch.object(triton, "ABSENCE", "not installed"):
-            assert chosen("edges", (9, 2), (2, 8, 2), dtype) == "reference"
-
-
-def test_the_choice_compiles_once_for_every_batch_size():
-    graphs = []
-
-    def record(graph, _):
-        graphs.append(graph)
-        return graph
-
-    @torch.compile(backend=record, fullgraph=True)
-    def choose(x, weights):
-        obstacle = cuda.device_obstacle(torch.device("cuda", 0))
-        return (
-            x + 1,
-            obstacle,
-            cuda.decline("edges", x, weights),
-            cuda.beats_triton("edges", x, weights),
-        )
-
-    weights = torch.empty(64, 8, 64)
-    with gpu():
-        for batch in (10, 100_000):
-            x = torch.zeros(batch, 64)
-            torch._dynamo.mark_dynamic(x, 0)
-            obstacle = cuda.device_obstacle(torch.device("cuda", 0))
-            assert choose(x, weights)[1:] == (obstacle, cuda.decline("edges", x, weights), False)
-    assert len(graphs) == 1
+            assert chosen("edges", (9, 2), (2, 8, 2), dtype) == "dense"
 
 
 def test_a_launch_makes_its_device_current_and_takes_that_stream():

@@ -9,6 +9,9 @@ import kan_kernels as kk
 LAYERS = {
     "kan": kk.FusedKANLayer,
     "fastkan": partial(kk.FusedFastKANLayer, num_grids=5),
+    "basis": lambda *sizes, **options: kk.BasisKANLayer(
+        *sizes, **options, basis=kk.bases.BSpline()
+    ),
     "rbf": kk.FusedRBFLayer,
     "group": partial(kk.GroupKANLayer, groups=2),
 }

@@ -109,9 +109,10 @@ def test_onnx_export_uses_standard_operators(tmp_path):
 def op_samples():
     x, knots, *weights = make_inputs(5, 3, 4)
     spline = list(EdgeOptions(LINEAR_SPLINE, 3))
+    slopes = list(EdgeOptions(LINEAR_SPLINE, 3, derivative=1))
     centres, log_sigmas = (torch.randn(shape, requires_grad=True) for shape in ((4, 3), 4))
     return {
-        "edges": (x, x.detach().cos().requires_grad_(), knots, *weights, spline),
+        "edges": (x, x.detach().cos().requires_grad_(), knots, *weights, slopes),
         "basis": (x, knots, list(EdgeOptions(GAUSSIAN, 0))),
         "edge_sums": (x, knots, *weights[:3], torch.zeros(3, 4), spline),
         "rbf": (x, centres, log_sigmas, [0]),

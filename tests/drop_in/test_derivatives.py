@@ -1,14 +1,11 @@
 """Derivatives against finite differences, and `torch.func` against the reference."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad
 
 import kan_kernels as kk
-from kan_kernels.backends import choice
 from tests.drop_in.layers import lively
 from tests.targets import kernels_used
 
@@ -130,17 +127,3 @@ def test_knots_differentiated_at_an_outer_level_get_their_term(outer):
         expected = outer(slope)(layer.knots)
     assert expected.any()
     torch.testing.assert_close(outer(slope)(layer.knots), expected)
-
-
-@pytest.mark.parametrize("create_graph", [False, True])
-def test_gradients_that_were_not_asked_for_are_skipped(create_graph):
-    layer, x = kk.FusedKANLayer(64, 2), torch.randn(600, 64, requires_grad=True)
-    kernels, weights = choice.kernels("cpu", "edges"), layer.coefficients
-    with mock.patch.object(kernels, "backward", wraps=kernels.backward) as backward:
-        by_x, by_weights, by_both = (
-            torch.autograd.grad(layer(x).sum(), asked, create_graph=create_graph)
-            for asked in (x, weights, (x, weights))
-        )
-    made = [(call.args[1][0], call.args[1][3]) for call in backward.call_args_list]
-    assert made == [(True, False), (False, True), (True, True)]
-    torch.testing.assert_close(by_x + by_weights, by_both)

@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from kan_kernels.backends.choice import kernels
+from kan_kernels.backends.registry import kernels
 from kan_kernels.backends.triton import tiles
 from kan_kernels.backends.triton.device import Card
 from kan_kernels.bases.options import EdgeOptions, RbfOptions, compute_dtype

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kan_kernels.backends import triton as backend
-from kan_kernels.backends.choice import kernels
+from kan_kernels.backends.registry import kernels
 from kan_kernels.bases.options import GAUSSIAN, EdgeOptions, RbfOptions
 from tests.cases import make_inputs
 

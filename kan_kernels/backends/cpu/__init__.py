@@ -4,6 +4,8 @@ from importlib.util import find_spec
 
 from torch import Tensor
 
+from kan_kernels.backends.interface import Options
+
 ABSENCE: str | None = (
     None
     if find_spec("kan_kernels._cpu_baseline")
@@ -11,5 +13,5 @@ ABSENCE: str | None = (
 )
 
 
-def decline(op: str, x: Tensor, weights: Tensor) -> str | None:
+def decline(op: str, x: Tensor, weights: Tensor, options: Options = ()) -> str | None:
     return None if x.is_cpu else f"x is on {x.device}"

@@ -1,28 +1,29 @@
 """Launches `csrc/cpu/edges_forward.cpp` and `edges_backward.cpp`."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from kan_kernels.backends.cpu import dense, native
+from kan_kernels.backends.cpu import native
 from kan_kernels.backends.cpu.layer import launch, launch_backward
+from kan_kernels.backends.interface import EdgeFields, EdgeInputs, Tensors, as_needed
 from kan_kernels.bases.options import EdgeOptions
 
 
-def forward(options: EdgeOptions, *inputs: Any) -> Tensor:
-    x, _, knots, coefficients, _, _, _ = inputs
-    dtype = coefficients.dtype
-    if dtype is torch.bfloat16 and dense.wins(options, *inputs[:4]):
-        return dense.forward(options, *inputs)
+def forward(
+    options: EdgeOptions,
+    x: Tensor,
+    factor: Tensor | None,
+    knots: Tensor,
+    coefficients: Tensor,
+    *rest: Tensor | None,
+) -> Tensor:
     y = knots.new_empty(x.shape[0], coefficients.shape[2])
-    launch(native.module.edges_forward, options, inputs + (y,))
-    return y if dtype is knots.dtype else y.to(dtype)
+    launch(native.module.edges_forward, options, x, factor, knots, coefficients, *rest, y)
+    return y if coefficients.dtype is knots.dtype else y.to(coefficients.dtype)
 
 
 def backward(
-    options: EdgeOptions, needs: tuple[bool, ...], grad: Tensor, *inputs: Any
-) -> list[Tensor | None]:
-    if grad.dtype is torch.bfloat16 and dense.wins(options, *inputs[:4]):
-        return dense.backward(options, needs, grad, *inputs)
-    return launch_backward(native.module.edges_backward, options, needs, inputs, grad)
+    options: EdgeOptions, needs: EdgeFields[bool], grad: Tensor, *inputs: Tensor | None
+) -> Tensors:
+    kernel = native.module.edges_backward
+    found = launch_backward(kernel, options, needs, EdgeInputs._make(inputs), grad)
+    return as_needed(found, needs, inputs)

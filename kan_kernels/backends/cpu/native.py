@@ -1,13 +1,15 @@
-"""The compiled module for this processor, and how its results are handed back."""
+"""The compiled module for this processor."""
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from kan_kernels.backends.cpu import ABSENCE
+
+Kernel = Callable[..., None]  # a function of the module; csrc/binding.h describes its arguments
 
 _SUPPORTED = {"AVX2": ("baseline", "avx2"), "AVX512": ("baseline", "avx2", "avx512")}
 
@@ -22,13 +24,3 @@ def load(instruction_set: str) -> ModuleType:
 
 
 module: Any = None if ABSENCE else load(instruction_sets()[-1])
-
-
-def as_needed(
-    gradients: list[Any], needs: tuple[bool, ...], inputs: tuple[Any, ...]
-) -> list[Tensor | None]:
-    """Only the gradients that were asked for, each in its input's dtype."""
-    return [
-        (found if found.dtype is like.dtype else found.to(like.dtype)) if needed else None
-        for found, needed, like in zip(gradients, needs, inputs, strict=True)
-    ]

@@ -6,6 +6,9 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from kan_kernels.backends.interface import Options
+from kan_kernels.bases.options import GAUSSIAN, EdgeOptions
+
 ABSENCE: str | None = (
     None
     if find_spec("kan_kernels._cuda")
@@ -17,7 +20,9 @@ MAX_WIDTH = 1 << 28  # the bytes in one row have to fit in 32 bits
 MAX_RBF_INPUTS = 16  # a centre has to fit in registers
 
 
-def decline(op: str, x: Tensor, weights: Tensor) -> str | None:
+def decline(op: str, x: Tensor, weights: Tensor, options: Options = ()) -> str | None:
+    if isinstance(options, EdgeOptions) and options.basis > GAUSSIAN:
+        return "it has kernels only for splines and Gaussians"
     if op in ("edges", "edge_sums"):
         if weights.shape[1] > MAX_BASIS_COUNT:
             return f"it takes at most {MAX_BASIS_COUNT} basis functions per edge"
@@ -31,30 +36,10 @@ def decline(op: str, x: Tensor, weights: Tensor) -> str | None:
     return device_obstacle(x.device)
 
 
-def beats_triton(op: str, x: Tensor, weights: Tensor) -> bool:
-    """Triton pays for every basis function, for whole tensor-core tiles, and more per launch.
-
-    The thresholds are estimates from instruction counts and bandwidths.
-    """
-    if op != "edges" or weights.dtype is torch.float64:
-        return True
-    in_features, basis_count, out_features = weights.shape
-    if basis_count > (30 if weights.dtype is torch.float32 else 100):
-        return True
-    if in_features <= 4 or out_features < 16:
-        return True
-    # A compiled graph must not depend on the batch size.
-    return not torch.compiler.is_compiling() and x.numel() * out_features <= 1 << 24
-
-
 def device_obstacle(device: torch.device) -> str | None:
     if device.type == "cuda":
         return _probe(device.index)
     return f"x is on {device}" if torch.cuda.is_available() else "torch sees no NVIDIA GPU"
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-device_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -1,21 +1,22 @@
 """The compiled module, and how calls are handed to it."""
 
 import importlib
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kan_kernels.backends.cuda import ABSENCE
 from kan_kernels.bases.options import EdgeOptions
 
 # The same numbers as in csrc/cuda/arrays.h.
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 
+_NAME = "kan_kernels._cuda"
 _ENOUGH_BLOCKS = 1024
 _SCRATCH_VALUES = 1 << 23
 
-module: Any = None if ABSENCE else importlib.import_module("kan_kernels._cuda")
+module: Any = importlib.import_module(_NAME) if find_spec(_NAME) else None
 current_device = torch.cuda.current_device
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # not in CPU builds
 

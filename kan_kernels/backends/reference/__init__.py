@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
+from kan_kernels.backends.interface import Options
+
 ABSENCE: str | None = None
 
 
-def decline(op: str, x: Tensor, weights: Tensor) -> str | None:
+def decline(op: str, x: Tensor, weights: Tensor, options: Options = ()) -> str | None:
     return None

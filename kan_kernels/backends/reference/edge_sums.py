@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from kan_kernels.backends.reference import basis
-from kan_kernels.backends.tracing import is_transformed
-from kan_kernels.bases.options import SILU, EdgeOptions
+from kan_kernels.bases.activation import base_activation
+from kan_kernels.bases.options import EdgeOptions
+from kan_kernels.compat import is_transformed
 
 _VALUES_AT_ONCE = 1 << 22
 
@@ -53,5 +53,5 @@ def values(
         phi = phi * scale
     if base_weight is None:
         return phi
-    base = activation(x) if activation else F.silu(inner) if options.activation == SILU else inner
+    base = activation(x) if activation else base_activation(options, inner)
     return phi + base.to(knots.dtype).unsqueeze(-1) * base_weight

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from kan_kernels.bases.options import RbfOptions, compute_dtype
+from kan_kernels.bases.radial import profile
 
 
 def forward(
@@ -18,9 +19,3 @@ def forward(
     distance = ((x.unsqueeze(1) - centres.to(dtype)) * inverse_widths).square().sum(-1)
     y = profile(options, distance)
     return (y + (0 * x).sum(1, keepdim=True)).to(centres.dtype)  # an infinite x is not a far one
-
-
-def profile(options: RbfOptions, distance: Tensor) -> Tensor:
-    if options.kernel == 0:
-        return torch.exp(-distance)
-    return torch.reciprocal(1 + distance) if options.kernel == 1 else torch.rsqrt(1 + distance)

@@ -6,6 +6,9 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from kan_kernels.backends.interface import Options
+from kan_kernels.bases.options import GAUSSIAN, EdgeOptions
+
 ABSENCE: str | None = None if find_spec("triton") else "Triton is not installed"
 
 # The spellings that Triton accepts. Asking Triton itself would import it.
@@ -14,7 +17,9 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "o
 _OPS = ("edges", "basis", "edge_sums", "rbf")
 
 
-def decline(op: str, x: Tensor, weights: Tensor) -> str | None:
+def decline(op: str, x: Tensor, weights: Tensor, options: Options = ()) -> str | None:
+    if isinstance(options, EdgeOptions) and options.basis > GAUSSIAN:
+        return "it has kernels only for splines and Gaussians"
     if op not in _OPS:
         return f"it has no kernels for {op}"
     if INTERPRETED and torch.bfloat16 in (x.dtype, weights.dtype):

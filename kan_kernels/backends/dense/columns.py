@@ -1,0 +1,27 @@
+"""A chunk's basis and its gradient, from the best kernel that the device has."""
+
+import torch
+from torch import Tensor
+
+from kan_kernels.backends import choice
+from kan_kernels.backends.dense.basis import scattered
+from kan_kernels.backends.interface import BasisFields, KernelCall
+from kan_kernels.bases.options import EdgeOptions
+
+
+def basis_columns(options: EdgeOptions, x: Tensor, knots: Tensor, dtype: torch.dtype) -> Tensor:
+    """The `(batch, in, basis)` values in `dtype`."""
+    call = KernelCall("basis", options, x, knots, (x, knots), dtype=dtype)
+    name = choice.choose(choice.AUTO, call)
+    if name == "dense":  # a matrix product can do without the copy that makes it contiguous
+        return scattered(options, x, knots).to(dtype)
+    return call.forward(choice.kernels(name, "basis"))
+
+
+def basis_gradient(options: EdgeOptions, grad: Tensor, x: Tensor, knots: Tensor) -> Tensor:
+    """The gradient by x in the knots' dtype, from `grad`, the gradient by the basis."""
+    x = x.to(knots.dtype)
+    call = KernelCall("basis", options, x, knots, (x, knots), BasisFields(True, False), grad)
+    by_x, _ = call.backward(choice.kernels_for(choice.AUTO, call))
+    assert by_x is not None
+    return by_x

@@ -1,0 +1,68 @@
+"""Each private name of torch still means what `compat.py` takes it to mean."""
+
+import torch
+from torch import func
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from kan_kernels import compat
+
+X = torch.ones(2)
+
+
+def inside(transform, question):
+    """The answer to `question(x)` under the transform."""
+    answers = []
+    transform(lambda x: (answers.append(question(x)), x.sum())[1])(X)
+    return answers[0]
+
+
+def jvp(function):
+    return lambda x: func.jvp(function, (x,), (x,))[0]
+
+
+def dual(function):
+    def run(x):
+        with forward_ad.dual_level():
+            function(forward_ad.make_dual(x, x))
+
+    return run
+
+
+def test_is_transformed():
+    assert not compat.is_transformed()
+    for transform in (func.vmap, func.grad, func.functionalize, jvp, dual):
+        assert inside(transform, lambda _: compat.is_transformed())
+
+
+def test_is_observed():
+    assert not compat.is_observed()
+    for watcher in (FlopCounterMode(display=False), torch.profiler.profile()):
+        with watcher:
+            assert compat.is_observed()
+
+
+def test_active_transforms():
+    def nested(function):
+        return func.functionalize(func.vmap(func.grad(jvp(function))))
+
+    assert compat.active_transforms() == []
+    found = inside(nested, lambda _: compat.active_transforms())
+    assert found == ["Functionalize", "Vmap", "Grad", "Jvp"]
+
+
+def test_is_differentiated():
+    for transform in (func.grad, jvp, dual, lambda f: func.grad(lambda x: func.vmap(f)(x).sum())):
+        assert inside(transform, compat.is_differentiated)
+        assert not inside(transform, lambda _: compat.is_differentiated(X))
+    assert not inside(func.vmap, compat.is_differentiated)
+
+
+def test_node_numbers():
+    x, running = torch.ones(2, requires_grad=True), []
+    number = compat.next_node_number()
+    y = x.sum()
+    assert compat.next_node_number() > number
+    y.grad_fn.register_prehook(lambda _: running.append(compat.running_node_number()))
+    y.backward()
+    assert running == [number] and compat.running_node_number() is None
