@@ -1,10 +1,14 @@
 """Each private name of torch still means what `compat.py` takes it to mean."""
 
+import ast
+from pathlib import Path
+
 import torch
 from torch import func
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
+import kan_kernels
 from kan_kernels import compat
 
 X = torch.ones(2)
@@ -66,3 +70,33 @@ def test_node_numbers():
     y.grad_fn.register_prehook(lambda _: running.append(compat.running_node_number()))
     y.backward()
     assert running == [number] and compat.running_node_number() is None
+
+
+def test_no_other_module_names_a_private_part_of_torch():
+    def is_private(name):
+        return name.startswith("_") and not name.endswith("__")
+
+    def private_uses(tree):
+        """Private attributes that the package does not define, and private imports from torch."""
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and is_private(node.attr):
+                if node.attr not in own:
+                    yield node.attr
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    parts = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                    if parts[0] == "torch":
+                        yield from filter(is_private, parts)
+
+    root = Path(kan_kernels.__file__).parent
+    trees = {path: ast.parse(path.read_text()) for path in root.rglob("*.py")}
+    assert list(trees.pop(root / "compat.py").body)
+    own = {"_replace", "_make", "_asdict", "_fields", "_gamma"}  # named tuples', and an SVM's
+    for node in (node for tree in trees.values() for node in ast.walk(tree)):
+        if isinstance(node, ast.FunctionDef):
+            own.add(node.name)
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            own.add(getattr(node, "attr", None) or getattr(node, "id", None))
+    own -= {*dir(torch.nn.Module()), *dir(torch.Tensor)}
+    found = {str(path.relative_to(root)): list(private_uses(tree)) for path, tree in trees.items()}
+    assert {path: names for path, names in found.items() if names} == {}

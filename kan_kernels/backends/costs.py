@@ -59,7 +59,7 @@ class Work(NamedTuple):
 
     batch: int
     in_features: int
-    count: int  # of basis functions
+    functions: int  # in the basis
     out_features: int
     window: int  # how many of them are not zero at a point
     dtype: torch.dtype  # of the products' operands
@@ -70,7 +70,7 @@ class Work(NamedTuple):
         return self.batch * self.in_features
 
     def weight_bytes(self) -> int:
-        return self.in_features * self.count * self.out_features * self.dtype.itemsize
+        return self.in_features * self.functions * self.out_features * self.dtype.itemsize
 
     def is_full_float32(self) -> bool:
         return self.dtype is torch.float32 and not self.allows_tf32
@@ -99,7 +99,7 @@ def triton_seconds(work: Work, card: Card) -> float:
     """Whole tiles on the tensor cores, with the basis built again for each tile of outputs."""
     is_half, passes = work.dtype.itemsize == 2, 3 if work.is_full_float32() else 1
     tile = 128 if is_half and work.out_features > 64 else 64
-    tiles, groups = -(-work.out_features // tile), -(-work.count // 8)
+    tiles, groups = -(-work.out_features // tile), -(-work.functions // 8)
     points = work.batch * -(-work.in_features // 8) * 8
     multiply_adds = _PRODUCTS * passes * points * (8 * groups + 2 + work.tails) * tile * tiles
     instructions = 80 * passes * points * groups * (2 * tiles + 1)  # 80 for eight functions
@@ -122,10 +122,12 @@ def cuda_seconds(work: Work, card: Card) -> float:
 def dense_seconds(work: Work, card: Card) -> float:
     """cuBLAS near its peak, after the basis has gone through memory, in many launches."""
     rate = (card.plain_rate if work.is_full_float32() else card.tensor_rate)(work.dtype)
-    multiply_adds = _PRODUCTS * work.points() * (work.count + 1 + work.tails) * work.out_features
+    multiply_adds = (
+        _PRODUCTS * work.points() * (work.functions + 1 + work.tails) * work.out_features
+    )
     # The basis or its gradient is written three times and read three times. The rest is for the
     # steps on x, and for scaling the weights and their gradient.
-    traffic = work.points() * (6 * work.count * work.dtype.itemsize + 60 + 30 * work.tails)
+    traffic = work.points() * (6 * work.functions * work.dtype.itemsize + 60 + 30 * work.tails)
     traffic += 20 * work.weight_bytes()
     device = multiply_adds / (0.8 * rate) + traffic / card.bandwidth()
     return max(device, (30 + 15 * work.tails) * _LAUNCH)
@@ -144,7 +146,7 @@ def _dense_wins_on_cpu(work: Work) -> bool:
         return False
     speed = _AMX_SPEED if torch.cpu.get_capabilities().get("amx_bf16") else _AVX512_BFLOAT16_SPEED
     return (
-        work.count + 1 + work.tails <= speed * (work.window + 1)
+        work.functions + 1 + work.tails <= speed * (work.window + 1)
         and work.batch >= _LEAST_DENSE_ROWS
         and work.out_features >= _LEAST_DENSE_OUTPUTS
     )

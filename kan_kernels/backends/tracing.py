@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.jit import is_tracing
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.overrides import has_torch_function
 
 from kan_kernels.compat import active_transforms, is_differentiated, is_observed, is_transformed
@@ -27,6 +27,11 @@ def without_autocast(x: Tensor) -> AbstractContextManager[object]:
 def is_capturing(x: Tensor) -> bool:
     """Whether work on x's device is being recorded into a CUDA graph, and so must not wait."""
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def is_recorded() -> bool:
+    """Whether a compiler, a tracer or a transform is recording this call."""
+    return is_compiling() or is_tracing() or is_transformed()
 
 
 def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:

@@ -67,7 +67,7 @@ class Gaussian(FusedBasis):
         # Subnormal numbers would slow exp, and the product after it, many times over.
         least = torch.finfo(x.dtype).tiny ** 0.5
         values = distance.square().neg_().clamp_(min=math.log(least) - 1).exp_()
-        values = F.threshold_(values, least, 0).add_(0 * x.unsqueeze(-1))
+        values = F.threshold(values, least, 0, inplace=True).add_(0 * x.unsqueeze(-1))
         before = values
         for n in range(options.derivative):
             values, before = -2 / spacing * (distance * values + n / spacing * before), values

@@ -47,6 +47,16 @@ def run_layer(
         return map_rows(on_rows, x if x.dtype is dtype else x.float(), weights + settings)
 
 
+def is_ready(x: Tensor, weights: Tensor) -> bool:
+    """Whether x is rows that need no reshaping or casting. The op then makes every check itself."""
+    return (
+        type(x) is Tensor
+        and x.dtype is weights.dtype
+        and x.dim() == 2
+        and not (x.is_nested or is_autocast(x))
+    )
+
+
 def check_input(x: Tensor, in_features: int, weights: Tensor) -> bool:
     """Check that x suits a layer's `weights`, and tell whether autocast applies to them."""
     same_dtype = getattr(x, "dtype", None) is weights.dtype

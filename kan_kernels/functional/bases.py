@@ -6,9 +6,9 @@ from torch import Tensor
 from kan_kernels.backends.choice import cannot_serve
 from kan_kernels.backends.dense.custom import chunked_product, product
 from kan_kernels.backends.forcing import forced_backend
+from kan_kernels.backends.tracing import is_recorded
 from kan_kernels.bases.base import Basis, FusedBasis
 from kan_kernels.bases.options import compute_dtype
-from kan_kernels.compat import is_transformed
 from kan_kernels.functional.activations import Activation, activate
 from kan_kernels.functional.arguments import run_layer
 from kan_kernels.functional.splines import edge_rows
@@ -81,8 +81,7 @@ def _custom_rows(
     if forced not in (None, "dense", "reference"):
         raise cannot_serve(forced, f"{type(basis).__name__} has no fused kernels")
     # Chunks would tie a recorded graph to one batch size, and torch.func refuses checkpoints.
-    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed()
-    multiply = product if is_recorded or forced == "reference" else chunked_product
+    multiply = product if is_recorded() or forced == "reference" else chunked_product
     y = multiply(basis, x.to(basis_dtype), coefficients)
     if base_weight is not None:
         check_tensor("base_weight", base_weight, coefficients.shape[::2], y.dtype, y.device)

@@ -13,6 +13,7 @@ from kan_kernels.bases.options import (
 from kan_kernels.functional.activations import Activation, activate, fused_activation
 from kan_kernels.functional.arguments import (
     check_width,
+    is_ready,
     map_rows,
     run_layer,
 )
@@ -55,9 +56,13 @@ def kan_linear(
     `base_weight` (in, out), and `bias` (out,). The degree k follows from the first two.
     """
     in_features, degree = spline_sizes(knots, coefficients)
+    kind = basis_kind(outside)
+    if is_ready(x, coefficients):
+        return edge_rows(
+            x, coefficients, spline_scale, base_weight, bias, knots, kind, degree, base_activation
+        )
     weights = (coefficients, spline_scale, base_weight, bias)
-    settings = (knots, basis_kind(outside), degree, base_activation)
-    return run_layer(edge_rows, x, in_features, weights, settings)
+    return run_layer(edge_rows, x, in_features, weights, (knots, kind, degree, base_activation))
 
 
 def basis_rows(x: Tensor, knots: Tensor, options: EdgeOptions) -> Tensor:
@@ -78,6 +83,7 @@ def edge_rows(
     backend = request(knots)
     dtype = compute_dtype(x.dtype)
     if knots.dtype is not dtype:
+        check_float("knots", knots)
         knots = knots.to(dtype)
     fused = fused_activation(activation)
     if fused is not None:
@@ -94,8 +100,9 @@ def edge_rows(
 
 def spline_sizes(knots: Tensor, coefficients: Tensor) -> tuple[int, int]:
     """The inputs and the degree of the layer of splines that these tensors describe."""
-    check_float("coefficients", coefficients)
-    check_float("knots", knots)
+    if not (isinstance(knots, Tensor) and isinstance(coefficients, Tensor)):
+        check_float("coefficients", coefficients)
+        check_float("knots", knots)
     shape, knots_shape = coefficients.shape, knots.shape
     if len(shape) != 3 or len(knots_shape) != 2 or shape[0] != knots_shape[0] or 0 in shape:
         raise ValueError(

@@ -92,8 +92,9 @@ class FusedKANLayer(SplineLayer):
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """`(..., in) -> (..., out)`. An `(in, out)` boolean `mask` keeps only those edges."""
+        knots, coefficients, scale, base_weight = self.edge_weights(mask)
         return kan_linear(
-            input, *self.edge_weights(mask), self.bias,
+            input, knots, coefficients, scale, base_weight, self.bias,
             base_activation=self.base_activation, outside=self.outside,
         )  # fmt: skip
 

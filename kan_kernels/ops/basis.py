@@ -48,6 +48,7 @@ class BasisOp(FusedOp[EdgeOptions]):
     ) -> Tensors:
         higher = Call(self, call.backend, call.options.differentiated())
         by_x, _ = self.gradients(higher, needs, grad, inputs)
+        assert by_x is not None
         return BasisInputs._make(directions).x * by_x, None
 
 

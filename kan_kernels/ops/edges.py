@@ -60,7 +60,7 @@ class EdgesOp(FusedOp[EdgeOptions]):
     def run_backward(
         self, call: Call[EdgeOptions], needs: Needs, grad: Tensor, saved: Tensors
     ) -> Tensors:
-        wanted = EdgeFields._make(needs)
+        wanted: EdgeFields[bool] = EdgeFields._make(needs)
         if not wanted.factor:
             return super().run_backward(call, needs, grad, saved)
         # The factor's gradient is the input's gradient one order down, so no kernel computes it.
@@ -70,11 +70,13 @@ class EdgesOp(FusedOp[EdgeOptions]):
         only_x = NO_EDGE_NEEDS._replace(x=True)
         by_factor, *_ = super().run_backward(lower, only_x, grad, without_factor)
         wanted = wanted._replace(factor=False)
-        found = super().run_backward(call, wanted, grad, saved) if any(wanted) else None
-        return Gradients._make(found or NO_EDGE_GRADIENTS)._replace(factor=by_factor)
+        found = NO_EDGE_GRADIENTS
+        if any(wanted):
+            found = EdgeFields._make(super().run_backward(call, wanted, grad, saved))
+        return found._replace(factor=by_factor)
 
     def jvp(self, call: Call[EdgeOptions], inputs: Tensors, directions: Tensors) -> Tensor:
-        terms = _Terms.along(EdgeInputs._make(inputs), Gradients._make(directions))
+        terms = _Terms.along(EdgeInputs._make(inputs), EdgeFields._make(directions))
         orders = (call.options.differentiated(), call.options, call.options)
         values = (
             self(call.backend, options, *term)
@@ -97,10 +99,11 @@ class EdgesOp(FusedOp[EdgeOptions]):
             if not any(wanted):
                 return NO_EDGE_GRADIENTS
             of_term = Call(self, call.backend, options)
-            return Gradients._make(self.gradients(of_term, wanted, grad, term))
+            return EdgeFields._make(self.gradients(of_term, wanted, grad, term))
 
-        wanted = EdgeFields._make(needs)._replace(bias=False)
-        dz = Gradients._make(directions)._replace(bias=None)
+        wanted: EdgeFields[bool] = EdgeFields._make(needs)
+        dz: Gradients = EdgeFields._make(directions)
+        wanted, dz = wanted._replace(bias=False), dz._replace(bias=None)
         terms, found = _Terms.along(EdgeInputs._make(inputs), dz), [NO_EDGE_GRADIENTS]
         if terms.x is not None:
             by = gradients(call.options.differentiated(), terms.x, wanted)
@@ -114,8 +117,11 @@ class EdgesOp(FusedOp[EdgeOptions]):
             crossed = dscale is not None or dcoefficients is not None
             wanted = wanted._replace(coefficients=crossed, scale=False, base_weight=False)
             by = gradients(call.options, terms.weights, wanted)
-            by_coefficients = None if dscale is None else dscale.unsqueeze(1) * by.coefficients
-            by_scale = None if dcoefficients is None else (dcoefficients * by.coefficients).sum(1)
+            by_coefficients = by_scale = None
+            if by.coefficients is not None and dscale is not None:
+                by_coefficients = by.coefficients * dscale.unsqueeze(1)
+            if by.coefficients is not None and dcoefficients is not None:
+                by_scale = (by.coefficients * dcoefficients).sum(1)
             found.append(by._replace(coefficients=by_coefficients, scale=by_scale))
         return [functools.reduce(add, parts) for parts in zip(*found, strict=True)]
 

@@ -116,7 +116,8 @@ class Call(Generic[OptionsT]):
         return self.op.backward_op(grad, *saved, list(self.options), self.backend, list(self.needs))
 
 
-AnyOp, AnyCall = Op[Any], Call[Any]
+AnyOp = Op[Any]
+AnyCall = Call[Any]
 
 
 def add(left: Tensor | None, right: Tensor | None) -> Tensor | None:

@@ -79,9 +79,10 @@ class RbfReadoutOp(FusedOp[RbfOptions]):
     ) -> Tensors:
         self.check_backward(call.options, needs, grad, saved)
         layer, weight, _ = _Inputs.of(widened(saved))
-        *layer_needs, needs_weight, needs_bias = needs
+        *first_needs, needs_weight, needs_bias = needs
+        layer_needs = RbfFields(*first_needs)
         x, size, grad = layer.x, chunk_rows(layer.centres), grad.to(weight.dtype)
-        by_x = x.new_empty(x.shape) if RbfFields._make(layer_needs).x else None
+        by_x = x.new_empty(x.shape) if layer_needs.x else None
         by_layer: Tensors = (None, None)
         by_weight = None
         for start in range(0, max(len(x), 1), size):
@@ -92,9 +93,7 @@ class RbfReadoutOp(FusedOp[RbfOptions]):
                 by_weight = add(by_weight, grad[rows].T @ values)
             if any(layer_needs):
                 by_values = grad[rows] * weight if len(weight) == 1 else grad[rows] @ weight
-                by_rows, *parts = rbf.run_backward(
-                    call, tuple(layer_needs), by_values, (*chunk, values)
-                )
+                by_rows, *parts = rbf.run_backward(call, layer_needs, by_values, (*chunk, values))
                 by_layer = list(map(add, by_layer, parts))
                 if by_x is not None and by_rows is not None:
                     by_x[rows] = by_rows

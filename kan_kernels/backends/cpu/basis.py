@@ -26,4 +26,4 @@ def backward(options: EdgeOptions, needs: Needs, grad: Tensor, x: Tensor, knots:
 def _launch(
     options: EdgeOptions, x: Tensor, knots: Tensor, dense: Tensor, by_x: Tensor | None
 ) -> None:
-    launch(native.module.basis, options, x, None, knots, None, None, None, dense, by_x)
+    launch(native.module.basis, options, x, None, knots, None, (None, None, dense, by_x))

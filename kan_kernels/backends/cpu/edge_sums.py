@@ -24,8 +24,8 @@ def forward(
     pivot: Tensor,
 ) -> Tensor:
     sums = pivot.new_empty(3, *pivot.shape)
-    layer = (x, None, knots, coefficients, scale, base_weight)
-    launch(native.module.edge_sums_forward, options, *layer, pivot, sums)
+    rest = (scale, base_weight, pivot, sums)
+    launch(native.module.edge_sums_forward, options, x, None, knots, coefficients, rest)
     return sums
 
 

@@ -14,10 +14,13 @@ def forward(
     factor: Tensor | None,
     knots: Tensor,
     coefficients: Tensor,
-    *rest: Tensor | None,
+    scale: Tensor | None,
+    base_weight: Tensor | None,
+    bias: Tensor | None,
 ) -> Tensor:
     y = knots.new_empty(x.shape[0], coefficients.shape[2])
-    launch(native.module.edges_forward, options, x, factor, knots, coefficients, *rest, y)
+    rest = (scale, base_weight, bias, y)
+    launch(native.module.edges_forward, options, x, factor, knots, coefficients, rest)
     return y if coefficients.dtype is knots.dtype else y.to(coefficients.dtype)
 
 

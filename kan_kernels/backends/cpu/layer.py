@@ -18,7 +18,7 @@ def launch(
     factor: Tensor | None,
     knots: Tensor,
     coefficients: Tensor | None,
-    *rest: Tensor | None,
+    rest: tuple[Tensor | None, ...],
 ) -> None:
     """Run a kernel on a layer. `rest` is its scale and base weight, then the kernel's own."""
     size, storage, outputs = knots.itemsize, 0, 0
@@ -53,6 +53,6 @@ def launch_backward(
         allocate(out_features) if needs.bias else None,
     )
     if batch:
-        layer = (x, factor, knots, coefficients, scale, base_weight)
-        launch(kernel, options, *layer, *extra, by_x, *by_parameters)
+        rest = (scale, base_weight, *extra, by_x, *by_parameters)
+        launch(kernel, options, x, factor, knots, coefficients, rest)
     return EdgeFields(by_x, None, None, *by_parameters)

@@ -15,7 +15,7 @@ def basis_columns(options: EdgeOptions, x: Tensor, knots: Tensor, dtype: torch.d
     name = choice.choose(choice.AUTO, call)
     if name == "dense":  # a matrix product can do without the copy that makes it contiguous
         return scattered(options, x, knots).to(dtype)
-    return call.forward(choice.kernels(name, "basis"))
+    return call.forward(choice.kernels_for(name, call))
 
 
 def basis_gradient(options: EdgeOptions, grad: Tensor, x: Tensor, knots: Tensor) -> Tensor:
