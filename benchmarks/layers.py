@@ -25,6 +25,13 @@ SUITES: dict[str, tuple[Callable[..., Case], list[tuple[int, ...]]]] = {
             (100000, 5, 1, 5),
         ],
     ),
+    "no-compiler": (
+        spline_cases.no_compiler,
+        [
+            (32, 16, 16, 5), (1024, 16, 16, 5), (4096, 64, 64, 5), (1024, 512, 512, 5),
+            (1024, 16, 16, 100), (4096, 64, 64, 100),
+        ],
+    ),
     "uneven": (spline_cases.uneven, [(4096, 64, 64, 5), (4096, 64, 64, 100), (100000, 5, 1, 5)]),
     "basis": (spline_cases.basis, [(1024, 16, 5), (4096, 64, 5), (4096, 64, 20)]),
     "pinn": (spline_cases.pinn, [(4096, 2, 32, 32, 1)]),

@@ -11,6 +11,7 @@ import kan_kernels as kk
 from benchmarks.case import Case, Contender, Setting, compiled, parameters_of, training
 from benchmarks.measure import Job
 from benchmarks.spline_peers import DenseKANLayer, PykanLayer, dense_basis, inkan_layer
+from kan_kernels.backends import cpu
 
 _PYKAN_MOST_EDGE_VALUES = 2e7  # it keeps several batch x in x out tensors
 
@@ -53,6 +54,26 @@ def spline(setting: Setting, *shape: int) -> Case:
     peers = all_peers(layer, shape[0], setting.thorough)
     linear = nn.Linear(*shape[1:3], **setting.like)
     return Case(str(shape), setting.uniform(*shape[:2]), layer, peers, {"nn.Linear": linear})
+
+
+def no_compiler(setting: Setting, *shape: int) -> Case:
+    """Ours as an install without a compiler runs it, against the peer that needs none either."""
+
+    def training_without_cpp(contender: Contender, x: Tensor) -> Job:
+        job = training(contender, x)
+
+        def run() -> Tensor:
+            absence, cpu.ABSENCE = cpu.ABSENCE, "this benchmark turns the C++ kernels off"
+            try:
+                return job()
+            finally:
+                cpu.ABSENCE = absence
+
+        return run
+
+    layer = spline_layer(setting, *shape)
+    x, modes = setting.uniform(*shape[:2]), {"training": training_without_cpp}
+    return Case(str(shape), x, layer, {"dense": DenseKANLayer(layer)}, modes=modes)
 
 
 def uneven(setting: Setting, *shape: int) -> Case:

@@ -1,13 +1,21 @@
 """The manual's code samples and the examples run as they stand."""
 
+import doctest
 import os
+import pkgutil
 import re
 import runpy
 import subprocess
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+
+import kan_kernels as kk
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,6 +44,19 @@ def test_samples_run_and_links_lead_somewhere(page):
 def test_examples_reach_the_results_they_assert(script, monkeypatch):
     monkeypatch.setattr(sys, "argv", [str(script)])
     runpy.run_path(str(script), run_name="__main__")
+
+
+def test_the_docstrings_examples_give_what_they_show():
+    names = (each.name for each in pkgutil.walk_packages(kk.__path__, "kan_kernels."))
+    sources = [name for name in names if ">>>" in (find_spec(name).loader.get_source(name) or "")]
+    known = {"kk": kk, "np": np, "torch": torch, "nn": torch.nn}
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    results = [
+        doctest.testmod(import_module(name), extraglobs=known, optionflags=flags)
+        for name in sources
+    ]
+    assert sum(result.attempted for result in results)
+    assert not any(result.failed for result in results)
 
 
 def test_the_torchrun_example():

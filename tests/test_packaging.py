@@ -113,7 +113,7 @@ def test_without_a_compiler_or_extras_it_trains_and_warns_once(
     script = f"import sys; sys.path += {packages!r}" + USE
     result = python("-S", "-c", script, str(installed_without_a_compiler), cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("slower plain-torch reference") == 1, result.stderr
+    assert result.stderr.count("slower dense back end") == 1, result.stderr
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")

@@ -61,6 +61,7 @@ def kan_linear(
         return edge_rows(
             x, coefficients, spline_scale, base_weight, bias, knots, kind, degree, base_activation
         )
+    check_float("coefficients", coefficients)
     weights = (coefficients, spline_scale, base_weight, bias)
     return run_layer(edge_rows, x, in_features, weights, (knots, kind, degree, base_activation))
 

@@ -14,6 +14,7 @@ from kan_kernels.bases.options import SILU, EdgeOptions, compute_dtype
 from kan_kernels.functional.activations import Activation, activate, fused_activation
 from kan_kernels.functional.arguments import check_input
 from kan_kernels.functional.splines import spline_sizes
+from kan_kernels.ops.checks import check_float
 from kan_kernels.ops.edge_sums import edge_sums
 
 
@@ -37,6 +38,8 @@ def edge_statistics(
 ) -> EdgeStatistics:
     """Differentiable statistics of every edge of `kan_linear` over all rows of `(..., in)`."""
     in_features, degree = spline_sizes(knots, coefficients)
+    check_float("knots", knots)
+    check_float("coefficients", coefficients)
     check_input(x, in_features, coefficients)
     rows = x.reshape(-1, x.shape[-1])
     if rows.shape[0] == 0:
