@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import kan_kernels as kk
 from kan_kernels import functional
 from kan_kernels.accuracy import derivatives, mismatches
-from kan_kernels.backends import costs
-from kan_kernels.backends.dense import basis, chunks, edge_sums, edges, rbf
+from kan_kernels.backends import costs, cpu
+from kan_kernels.backends.dense import chunks, edge_sums, edges, rbf
 from kan_kernels.backends.interface import EdgeFields, EdgeSumFields, RbfFields
 from kan_kernels.bases.options import LINEAR_SPLINE, EdgeOptions, RbfOptions
 from tests.cases import DTYPES, make_inputs
@@ -92,10 +92,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_nothing_larger_than_the_rows_is_allocated(monkeypatch):
-    monkeypatch.setattr(edges, "basis_columns", lambda *a: basis.scattered(*a[:3]))
-    monkeypatch.setattr(
-        edges, "basis_gradient", lambda o, *tensors: basis.backward(o, (True, False), *tensors)[0]
-    )
+    monkeypatch.setattr(cpu, "decline", lambda *_: "off")
     x, knots, *weights = (each.detach() for each in make_inputs(600, 4, 4, grid=30))
     layer, sums, y = (x, None, knots, *weights), (x, knots, *weights[:3], weights[1]), x.clone()
     radial = (x, weights[1], weights[2])

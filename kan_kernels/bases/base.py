@@ -83,7 +83,7 @@ class FusedBasis(Basis):
     def support(options: EdgeOptions, x: Tensor, knots: Tensor) -> Support:
         """The non-zero functions, differentiated `options.derivative` times without autograd.
 
-        The values are NaN where x is not finite.
+        The values are not finite where x is not.
         """
         raise NotImplementedError
 
@@ -111,3 +111,10 @@ class GlobalBasis(FusedBasis):
         scales = 0.25 / frequencies.clamp(min=1).square()
         scales[linear] = 3**0.5
         return scales
+
+    @classmethod
+    def support_and_slopes(
+        cls, options: EdgeOptions, x: Tensor, knots: Tensor
+    ) -> tuple[Support, Support]:
+        """`support` at this derivative and at the next, for a basis that can share their work."""
+        return cls.support(options, x, knots), cls.support(options.differentiated(), x, knots)

@@ -1,6 +1,7 @@
 """B-splines on any knots, continued along their tangents or tapered to zero outside the grid."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kan_kernels.bases.arguments import finite_range, positive_int
@@ -90,43 +91,80 @@ class BSpline(FusedBasis):
 
     @staticmethod
     def support(options: EdgeOptions, x: Tensor, knots: Tensor) -> Support:
-        """The same recursion on the k + 1 functions of each point's interval."""
-        degree, order = options.degree, options.derivative
-        linear = options.basis == LINEAR_SPLINE
-        if not linear:  # repeated end knots give the margins' intervals a full set of neighbours
+        return _Recursion(options, x, knots).support(options.derivative)
+
+    @classmethod
+    def support_and_slopes(
+        cls, options: EdgeOptions, x: Tensor, knots: Tensor
+    ) -> tuple[Support, Support]:
+        recursion = _Recursion(options, x, knots)
+        slopes = recursion.support(options.derivative + 1)
+        return recursion.support(options.derivative), slopes
+
+
+class _Recursion:
+    """Cox-de Boor on the k + 1 functions of each point's interval, in an `(in, batch)` layout.
+
+    Derivative n takes its last n steps by the derivative's rule. The steps before those are kept,
+    so ask for a higher derivative before a lower one.
+    """
+
+    def __init__(self, options: EdgeOptions, x: Tensor, knots: Tensor) -> None:
+        self.degree = degree = options.degree
+        self.is_linear = options.basis == LINEAR_SPLINE
+        count = knots.shape[1] - degree - 1
+        if not self.is_linear:  # repeated end knots give the margins' intervals all neighbours
             ends = (knots[:, :1].expand(-1, degree), knots, knots[:, -1:].expand(-1, degree))
             knots = torch.cat(ends, 1)
-        points = x.T.contiguous()
-        low, high = knots[:, degree, None], knots[:, -1 - degree, None]
-        inner = points.clamp(low, high)
+        self.points = x.T.contiguous()
+        self.low, self.high = knots[:, degree, None], knots[:, -1 - degree, None]
+        self.inner = self.points.clamp(min=self.low).clamp_(max=self.high)
         # A point at the top belongs to the last interval that is not empty.
-        inner_knots = knots[:, degree + 1 : -1 - degree]
-        boundaries = inner_knots.masked_fill(inner_knots >= high, torch.inf)
-        first = torch.searchsorted(boundaries.contiguous(), inner, right=True)
-
+        boundaries = knots[:, degree + 1 : -1 - degree]
+        boundaries = boundaries.masked_fill(boundaries >= self.high, torch.inf).contiguous()
+        first = torch.searchsorted(boundaries, self.inner, right=True)
         near = knots[:, 1:-1].unfold(1, boundaries.shape[1] + 1, 1).transpose(0, 1)
-        near = near.gather(2, first.expand(2 * degree, -1, -1))  # (2k, in, batch)
-        values = (0 * points).add_(1).unsqueeze(0)  # NaN where x is not finite
-        if not linear or order > 1:
-            values = values * ((low <= points) & (points < high)) * (order <= degree)
-        for p in range(1, degree + 1):
-            left, right = near[degree - p : degree], near[degree : degree + p]
-            shares = values / (right - left)
-            values = points.new_empty(p + 1, *points.shape)
-            values[0] = 0
-            if p > degree - order:
-                values[1:] = shares.mul_(p)
-                values[:-1] -= shares
-                continue
-            at = inner.add(points - inner, alpha=degree) if linear and p == degree else inner
-            values[1:] = (at - left).mul_(shares)
-            values[:-1].addcmul_(right - at, shares)
-        indices = first + torch.arange(degree + 1, device=x.device)[:, None, None]
-        if not linear:  # the repeated knots made k more functions at each end
-            places = indices - degree
-            indices = places.clamp(0, knots.shape[1] - 3 * degree - 2)
-            values *= indices == places
-        return Support(indices.permute(2, 1, 0), values.permute(2, 1, 0))
+        # To the k knots below each point, and to the k above it.
+        self.offsets = near.gather(2, first.expand(2 * degree, -1, -1)).sub_(self.inner)
+
+        lowest = 0 if self.is_linear else -degree
+        self.indices = first + torch.arange(lowest, lowest + degree + 1, device=x.device).view(
+            -1, 1, 1
+        )
+        self.exists = None
+        if not self.is_linear:
+            places, self.indices = self.indices, self.indices.clamp(0, count - 1)
+            self.exists = places == self.indices
+        self.values = self.points.new_zeros(degree + 1, *self.points.shape)
+        self.values[0] = 1
+        self.reached = 0  # the degree of the functions in `values`
+
+    def support(self, order: int) -> Support:
+        degree, values = self.degree, self.values
+        for p in range(self.reached + 1, degree - order + 1):
+            below, above, shares = self._shares(values, p)
+            if self.is_linear and p == degree:
+                # B' is `degree` times the slope of this step, so this adds (x - inner) B'(inner).
+                self.offsets.sub_(self.points - self.inner, alpha=degree)
+            torch.mul(above, shares, out=values[:p])
+            values[1 : p + 1].addcmul_(below, shares, value=-1)
+            self.reached = p
+        for p in range(self.reached + 1, degree + 1):
+            shares = self._shares(values, p)[2].mul_(p)
+            values = F.pad(shares, (0, 0, 0, 0, 1, 0))
+            values[:p].sub_(shares)
+        if not self.is_linear or order > 1:  # these are zero outside the knots
+            is_live = (self.low <= self.points) & (self.points < self.high) & (order <= degree)
+            values = values * (is_live if self.exists is None else is_live & self.exists)
+        if order or not self.is_linear:
+            values += 0 * self.points  # an infinite x must not pass for a far-away one
+        return Support(self.indices.permute(2, 1, 0), values.permute(2, 1, 0))
+
+    def _shares(self, values: Tensor, p: int) -> tuple[Tensor, Tensor, Tensor]:
+        """For the step to degree p: the offsets that it reads, and the values over their spans."""
+        below, above = self.offsets[self.degree - p : self.degree + p].split(p)
+        span = above - below
+        return below, above, torch.div(values[:p], span, out=span)
 
 
 def even_knots(

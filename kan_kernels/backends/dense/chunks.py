@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kan_kernels.bases.options import compute_dtype
 
-CPU_VALUES = 1 << 20  # in one chunk, which then stays in the last-level cache
+CPU_VALUES = 1 << 21  # in one chunk, which then stays in the last-level cache
 GPU_VALUES = 1 << 26  # enough to fill a large card, and to hide the launches
 _ENOUGH_ROWS = 4096  # for a product to run at full speed
 

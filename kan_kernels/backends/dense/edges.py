@@ -3,8 +3,13 @@
 import torch
 from torch import Tensor
 
+from kan_kernels.backends.dense.basis import contracted
 from kan_kernels.backends.dense.chunks import chunks, product_dtype
-from kan_kernels.backends.dense.columns import basis_columns, basis_gradient
+from kan_kernels.backends.dense.columns import (
+    basis_columns,
+    basis_gradient,
+    plain_columns_and_slopes,
+)
 from kan_kernels.backends.interface import (
     NO_EDGE_GRADIENTS,
     EdgeFields,
@@ -13,6 +18,7 @@ from kan_kernels.backends.interface import (
     as_needed,
 )
 from kan_kernels.bases.activation import base_activation
+from kan_kernels.bases.base import Support
 from kan_kernels.bases.options import LINEAR_SPLINE, EdgeOptions
 
 _LARGEST_SLOPE = 2.0**14  # that float16 holds with room to spare
@@ -40,10 +46,13 @@ class Layer:
         in_features, count, out_features = self.inputs.coefficients.shape
         return list(chunks(self.inputs.x, in_features * count, out_features))
 
-    def columns(self, rows: slice, tail_units: Tensor | None = None) -> list[Tensor]:
+    def columns(
+        self, rows: slice, tail_units: Tensor | None = None, basis: Tensor | None = None
+    ) -> list[Tensor]:
+        """Those of some rows. The caller may have built their `basis` already."""
         x, factor, knots = self.inputs.x[rows], self.inputs.factor, self.inputs.knots
         inside = x.to(knots.dtype).clamp(*self.ends) if self.has_tails else x
-        found = [basis_columns(self.options, inside, knots, self.dtype)]
+        found = [basis_columns(self.options, inside, knots, self.dtype) if basis is None else basis]
         if self.inputs.base_weight is not None:
             wide = x if x.itemsize >= self.dtype.itemsize else x.to(self.dtype)
             found.append(base_activation(self.options, wide).to(self.dtype).unsqueeze(2))
@@ -79,11 +88,16 @@ class Layer:
         units = (slopes.abs().amax((1, 2)) / _LARGEST_SLOPE).clamp_(min=1)
         return slopes.div_(units[:, None, None]).to(self.dtype), units
 
-    def input_gradient(self, rows: slice, by_columns: list[Tensor]) -> Tensor:
+    def input_gradient(
+        self, rows: slice, by_columns: list[Tensor], slopes: Support | None = None
+    ) -> Tensor:
         """The gradient by x, from those by the basis and by the activation."""
         x, factor, knots = self.inputs.x[rows], self.inputs.factor, self.inputs.knots
         x = x.to(knots.dtype)
-        by_x = basis_gradient(self.options, by_columns[0], x, knots)
+        if slopes is None:
+            by_x = basis_gradient(self.options, by_columns[0], x, knots)
+        else:
+            by_x = contracted(slopes, by_columns[0])
         for by_activation in by_columns[1:]:
             slope = base_activation(self.options.differentiated(), x)
             by_x.addcmul_(slope, by_activation.squeeze(2))
@@ -124,19 +138,24 @@ def backward(
     options: EdgeOptions, needs: EdgeFields[bool], grad: Tensor, *tensors: Tensor | None
 ) -> Tensors:
     inputs = EdgeInputs._make(tensors)
-    layer, found = Layer(options, inputs), NO_EDGE_GRADIENTS
+    layer = Layer(options, inputs)
     grad = grad.to(layer.dtype).contiguous()
-    if needs.coefficients or needs.scale or needs.base_weight:
-        sums: list[Tensor] = []
-        for rows in layer.chunks():
-            sums = accumulate(sums, [_by_weights(each, grad[rows]) for each in layer.columns(rows)])
-        found = layer.weight_gradients(sums)
-    if needs.x:
-        by_x, weights = inputs.x.new_empty(inputs.x.shape), layer.weights()
-        for rows in layer.chunks():
-            by_columns = [torch.inner(grad[rows], each) for each in weights]
-            by_x[rows] = layer.input_gradient(rows, by_columns)
-        found = found._replace(x=by_x)
+    by_weights = needs.coefficients or needs.scale or needs.base_weight
+    by_x = inputs.x.new_empty(inputs.x.shape) if needs.x else None
+    weights = layer.weights() if needs.x else []
+    sums: list[Tensor] = []
+    for rows in layer.chunks():
+        basis, slopes, rows_grad = None, None, grad[rows]
+        if needs.x and by_weights and not layer.has_tails:
+            x = inputs.x[rows]
+            basis, slopes = plain_columns_and_slopes(options, x, inputs.knots, layer.dtype)
+        if by_weights:
+            parts = [_by_weights(each, rows_grad) for each in layer.columns(rows, basis=basis)]
+            sums = accumulate(sums, parts)
+        if by_x is not None:
+            by_columns = [torch.inner(rows_grad, each) for each in weights]
+            by_x[rows] = layer.input_gradient(rows, by_columns, slopes)
+    found = (layer.weight_gradients(sums) if sums else NO_EDGE_GRADIENTS)._replace(x=by_x)
     if needs.bias:
         found = found._replace(bias=grad.sum(0))
     return as_needed(found, needs, inputs)
