@@ -6,12 +6,13 @@ from types import ModuleType
 from kan_kernels import bases, functional, interop
 from kan_kernels.backends.forcing import autotune, use_backend
 from kan_kernels.layers.basis import BasisKANLayer
+from kan_kernels.layers.conv import FusedKANConv1d, FusedKANConv2d, FusedKANConv3d
 from kan_kernels.layers.fastkan import FusedFastKANLayer
 from kan_kernels.layers.group import GroupKANLayer
 from kan_kernels.layers.kan import FusedKANLayer
 from kan_kernels.layers.library import add_symbolic
 from kan_kernels.layers.rbf import FusedRBFLayer
-from kan_kernels.layers.replace import replace_linear
+from kan_kernels.layers.replace import replace_conv, replace_linear
 from kan_kernels.models.discovery import discover
 from kan_kernels.models.fastkan import FastKAN
 from kan_kernels.models.kan import KAN
@@ -29,6 +30,9 @@ __all__ = [
     "BasisKANLayer",
     "FastKAN",
     "FusedFastKANLayer",
+    "FusedKANConv1d",
+    "FusedKANConv2d",
+    "FusedKANConv3d",
     "FusedKANLayer",
     "FusedRBFLayer",
     "GroupKANLayer",
@@ -41,6 +45,7 @@ __all__ = [
     "functional",
     "interop",
     "plot_history",
+    "replace_conv",
     "replace_linear",
     "use_backend",
 ]

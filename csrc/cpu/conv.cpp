@@ -15,8 +15,8 @@ struct Axis {
   int64_t in, out, taps, shift, dilation;
 };
 
-// x is [group][image][pixel][channel], and so are y and their gradients. `layer` has one group's
-// sizes: its samples are the input's pixels, and its outputs are [tap][channel].
+// x is [group][image][pixel][channel], and so are y and their gradients. The layer's samples are
+// the pixels of all groups, its inputs are one group's, and its outputs are [tap][channel].
 struct Geometry {
   int64_t groups, images, channels;  // the last counts one group's outputs
   Axis axes[kAxes];
@@ -183,7 +183,8 @@ T* advanced(T* pointer, int64_t count) {
 
 // Calls `body(group, its layer)`. Many groups are shared out among threads; few each get them all.
 template <class T, class Body>
-void for_each_group(const Layer<T>& first, int64_t groups, Body body) {
+void for_each_group(Layer<T> first, int64_t groups, Body body) {
+  first.batch /= groups;
   const int64_t threads = useful_threads(first.threads, groups * first.cycles());
   const bool shared_out = threads > 1 && (groups >= 4 * threads || groups % threads == 0);
   const int64_t tasks = shared_out ? threads * tasks_each(threads, groups / threads, 1) : 1;

@@ -40,11 +40,19 @@ def run_layer(
     if not check_input(x, in_features, main):
         return map_rows(on_rows, x, weights + settings)
     dtype = torch.get_autocast_dtype(x.device.type) if cast else torch.float32
+    x, weights = autocast_inputs(x, weights, dtype)
+    with without_autocast(x):
+        return map_rows(on_rows, x, weights + settings)
+
+
+def autocast_inputs(
+    x: Tensor, weights: tuple[Tensor | None, ...], dtype: torch.dtype
+) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+    """The weights in `dtype`, and x in float32 unless it has that dtype already."""
     weights = tuple(
         weight.to(dtype) if isinstance(weight, Tensor) else weight for weight in weights
     )
-    with without_autocast(x):
-        return map_rows(on_rows, x if x.dtype is dtype else x.float(), weights + settings)
+    return x if x.dtype is dtype else x.float(), weights
 
 
 def is_ready(x: Tensor, weights: Tensor) -> bool:
@@ -59,15 +67,19 @@ def is_ready(x: Tensor, weights: Tensor) -> bool:
 
 def check_input(x: Tensor, in_features: int, weights: Tensor) -> bool:
     """Check that x suits a layer's `weights`, and tell whether autocast applies to them."""
-    same_dtype = getattr(x, "dtype", None) is weights.dtype
-    if not same_dtype:
+    if getattr(x, "dtype", None) is not weights.dtype:
         check_float("x", x)
     check_width(x, in_features)
+    return check_precision(x, weights)
+
+
+def check_precision(x: Tensor, weights: Tensor) -> bool:
+    """`check_input` for the device and dtype alone, of a floating-point tensor of any shape."""
     if not (x.is_cpu and weights.is_cpu):
         check_device("x", x, weights)
     if is_autocast(x) and torch.float64 not in (x.dtype, weights.dtype):
         return True
-    if not same_dtype:
+    if x.dtype is not weights.dtype:
         raise TypeError(
             f"x has dtype {x.dtype}, but the weights {weights.dtype}: convert one with .to()"
         )

@@ -67,6 +67,15 @@ def fused_form(basis: Basis) -> FusedBasis | None:
     return basis if is_fused else None  # type: ignore[return-value]
 
 
+def takes_chunks(basis: Basis) -> bool:
+    """Whether a basis without kernels is to be evaluated in chunks here, or all at once."""
+    forced = forced_backend()
+    if forced not in (None, "dense", "reference"):
+        raise cannot_serve(forced, f"{type(basis).__name__} has no fused kernels")
+    # Chunks would tie a recorded graph to one batch size, and torch.func refuses checkpoints.
+    return not is_recorded() and forced != "reference"
+
+
 def _custom_rows(
     x: Tensor,
     coefficients: Tensor,
@@ -77,11 +86,7 @@ def _custom_rows(
     basis_dtype: torch.dtype,  # the layer's own, which autocast does not change
     activation: Activation,
 ) -> Tensor:
-    forced = forced_backend()
-    if forced not in (None, "dense", "reference"):
-        raise cannot_serve(forced, f"{type(basis).__name__} has no fused kernels")
-    # Chunks would tie a recorded graph to one batch size, and torch.func refuses checkpoints.
-    multiply = product if is_recorded() or forced == "reference" else chunked_product
+    multiply = chunked_product if takes_chunks(basis) else product
     y = multiply(basis, x.to(basis_dtype), coefficients)
     if base_weight is not None:
         check_tensor("base_weight", base_weight, coefficients.shape[::2], y.dtype, y.device)

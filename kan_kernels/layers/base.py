@@ -37,7 +37,7 @@ class NoWeight:
 
     _WHY = (
         "a kan_kernels layer has no weight matrix, so its parent must call it rather than compute "
-        "with its .weight; keep an nn.Linear in this place"
+        "with its .weight; keep torch's own layer in this place"
     )
 
     def __init__(self, layer: nn.Module) -> None:

@@ -1,8 +1,9 @@
-"""Turn a model's `nn.Linear` layers into KAN layers that start as the same function."""
+"""Turn a model's linear layers or convolutions into KAN layers that start as the same function."""
 
+import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -10,19 +11,19 @@ from torch import nn
 
 from kan_kernels.compat import has_own_hooks
 from kan_kernels.layers.base import NoWeight
+from kan_kernels.layers.conv import FusedKANConv1d, FusedKANConv2d, FusedKANConv3d
 from kan_kernels.layers.kan import FusedKANLayer
 
 Model = TypeVar("Model", bound=nn.Module)
+Where = str | Sequence[str] | Callable[[str, Any], bool] | None
+
+_CONVOLUTIONS = (FusedKANConv1d, FusedKANConv2d, FusedKANConv3d)
 
 # These compute with their Linear's weight and never call it.
 _WEIGHT_READERS = ("MultiheadAttention", "LinearCrossEntropyLoss")
 
 
-def replace_linear(
-    model: Model,
-    where: str | Sequence[str] | Callable[[str, nn.Linear], bool] | None = None,
-    **options: Any,
-) -> Model:
+def replace_linear(model: Model, where: Where = None, **options: Any) -> Model:
     """Replace `nn.Linear` layers in place with `FusedKANLayer.from_linear(linear, **options)`.
 
     `where` selects them: a pattern for the dotted name such as `"*.mlp.*"`, a list of those, or a
@@ -31,57 +32,90 @@ def replace_linear(
     """
     if isinstance(model, nn.Linear):
         raise TypeError("model is itself an nn.Linear: use FusedKANLayer.from_linear")
-    names: dict[nn.Linear, list[str]] = defaultdict(list)  # one layer may stand in several places
+    _replace("replace_linear", model, where, {nn.Linear: FusedKANLayer.from_linear}, options)
+    return model
+
+
+def replace_conv(model: Model, where: Where = None, **options: Any) -> Model:
+    """Replace a model's convolutions in place with KAN ones that start as the same function.
+
+    A selected layer whose behaviour could not be kept stays as it is, and a warning says why.
+    Transposed convolutions always stay. Build the optimiser afterwards.
+
+    Args:
+        model: any module. It is also what is returned.
+        where: selects among its `nn.Conv1d`, `nn.Conv2d` and `nn.Conv3d` layers: a pattern for the
+            dotted name such as `"layer4.*"`, a list of those, or a function of the name and the
+            layer. The default is all of them.
+        options: for `FusedKANConv2d.from_conv`. Each new layer gets its own copy of a `basis`.
+
+    Example:
+        >>> kk.replace_conv(torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3)), grid_size=8)[0].grid_size
+        8
+    """
+    kinds = {each.torch_class: each.from_conv for each in _CONVOLUTIONS}
+    if isinstance(model, tuple(kinds)):
+        raise TypeError("model is itself a convolution: use FusedKANConv2d.from_conv, or 1d or 3d")
+    _replace("replace_conv", model, where, kinds, options)
+    return model
+
+
+def _replace(
+    caller: str,
+    model: nn.Module,
+    where: Where,
+    kinds: Mapping[Any, Callable[..., nn.Module]],  # each class of layer, and its converter
+    options: dict[str, Any],
+) -> None:
+    names: dict[nn.Module, list[str]] = defaultdict(list)  # one layer may stand in several places
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear):
+        if isinstance(module, tuple(kinds)):
             names[module].append(name)
     owners: dict[nn.Parameter, list[str]] = defaultdict(list)
     for name, module in model.named_modules():
         for parameter in module.parameters(recurse=False):
             owners[parameter].append(name)
 
-    selected = [
-        linear for linear in names if any(_selects(where, name, linear) for name in names[linear])
-    ]
+    selected = [old for old in names if any(_selects(where, name, old) for name in names[old])]
     if where is not None and not selected:
-        raise ValueError(f"where={where!r} selects no nn.Linear of the model")
+        wanted = " or ".join(f"nn.{kind.__name__}" for kind in kinds)
+        raise ValueError(f"where={where!r} selects no {wanted} of the model")
     layers, kept = {}, []
-    for linear in selected:  # build them all first, so that an error changes nothing
-        parents = [model.get_submodule(name.rpartition(".")[0]) for name in names[linear]]
+    for old in selected:  # build them all first, so that an error changes nothing
+        parents = [model.get_submodule(name.rpartition(".")[0]) for name in names[old]]
         if any(kind.__name__ in _WEIGHT_READERS for each in parents for kind in type(each).mro()):
             if where is not None:
-                kept.append(f"{names[linear][0]} (its parent never calls it)")
-            continue
-        reason = _reason_to_keep(linear, owners)
-        if reason:
-            kept.append(f"{names[linear][0]} ({reason})")
+                kept.append(f"{names[old][0]} (its parent never calls it)")
+        elif type(old) not in kinds:
+            reason = f"{type(old).__name__} is a subclass, which may compute something else"
+            kept.append(f"{names[old][0]} ({reason})")
+        elif obstacle := _reason_to_keep(old, owners):
+            kept.append(f"{names[old][0]} ({obstacle})")
         else:
-            layers[linear] = FusedKANLayer.from_linear(linear, **options)
+            own = {"basis": copy.deepcopy(options["basis"])} if "basis" in options else {}
+            layers[old] = kinds[type(old)](old, **options | own)
     if kept:
-        warnings.warn(f"replace_linear kept {', '.join(kept)}", stacklevel=2)
+        warnings.warn(f"{caller} kept {', '.join(kept)}", stacklevel=3)
 
-    for linear, layer in layers.items():
+    for old, layer in layers.items():
         vars(layer)["weight"] = NoWeight(layer)
-        for name in names[linear]:
+        for name in names[old]:
             model.set_submodule(name, layer)
-    return model
 
 
-def _selects(where: Any, name: str, linear: nn.Linear) -> bool:
+def _selects(where: Where, name: str, layer: nn.Module) -> bool:
     if where is None:
         return True
     if callable(where):
-        return bool(where(name, linear))
+        return bool(where(name, layer))
     patterns = [where] if isinstance(where, str) else where
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _reason_to_keep(linear: nn.Linear, owners: dict[nn.Parameter, list[str]]) -> str | None:
-    if type(linear) is not nn.Linear:
-        return f"{type(linear).__name__} is a subclass, which may compute something else"
-    if has_own_hooks(linear):
+def _reason_to_keep(layer: nn.Module, owners: dict[nn.Parameter, list[str]]) -> str | None:
+    if has_own_hooks(layer):
         return "it has forward hooks or backward hooks"
-    for parameter in linear.parameters():
+    for parameter in layer.parameters():
         if len(owners[parameter]) > 1:
             return f"{' and '.join(owners[parameter])} have tied weights"
     return None

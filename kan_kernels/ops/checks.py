@@ -29,12 +29,16 @@ def check_tensor(
 
 
 def check_rows(x: Tensor, in_features: int, dtype: torch.dtype, device: torch.device) -> None:
-    """Check x against weights of that dtype. Half-precision ones take float32 too, for autocast."""
     shape = x.shape
     if len(shape) != 2 or shape[1] != in_features:
         raise ValueError(
             f"x must have {in_features} features in its last dimension, got shape {tuple(shape)}"
         )
+    check_x_like(x, dtype, device)
+
+
+def check_x_like(x: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+    """Check x against weights of that dtype. Half-precision ones take float32 too, for autocast."""
     if x.dtype is not dtype and x.dtype is not compute_dtype(dtype):
         raise TypeError(f"x has dtype {x.dtype}, but the weights {dtype}: convert one with .to()")
     if x.device != device:
@@ -69,6 +73,19 @@ def check_edges(
     base_weight: Tensor | None,
 ) -> tuple[int, int]:
     """Check that the tensors describe a layer of edges and its rows; return its in and out."""
+    edges = check_weights(options, knots, coefficients, scale, base_weight)
+    check_rows(x, edges[0], coefficients.dtype, coefficients.device)
+    return edges
+
+
+def check_weights(
+    options: EdgeOptions,
+    knots: Tensor,
+    coefficients: Tensor,
+    scale: Tensor | None,
+    base_weight: Tensor | None,
+) -> tuple[int, int]:
+    """Check that the tensors describe a layer of edges; return its in and out."""
     in_features, count = check_basis(options, knots)
     shape, dtype, device = coefficients.shape, coefficients.dtype, coefficients.device
     if len(shape) != 3 or shape[0] != in_features or shape[1] != count or shape[2] < 1:
@@ -81,7 +98,6 @@ def check_edges(
         raise TypeError(f"knots have dtype {knots.dtype}, but the weights {dtype}")
     if knots.device != device:
         raise ValueError(f"knots is on device {knots.device}, but the weights on {device}")
-    check_rows(x, in_features, dtype, device)
     edges = (in_features, shape[2])
     if scale is not None:
         check_tensor("spline_scale", scale, edges, dtype, device)

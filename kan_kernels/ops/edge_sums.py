@@ -43,7 +43,7 @@ class EdgeSumsOp(FusedOp[EdgeOptions]):
 
     def multiply_adds(self, options: EdgeOptions, inputs: Tensors) -> int:
         z = EdgeSumInputs._make(inputs)
-        return edge_multiply_adds(options, z.x, z.coefficients, z.base_weight)
+        return edge_multiply_adds(options, z.x.numel(), z.coefficients, z.base_weight)
 
     def jvp(self, call: Call[EdgeOptions], inputs: Tensors, directions: Tensors) -> Tensor:
         """In plain torch: only second and forward-mode derivatives of the statistics come here."""

@@ -5,11 +5,12 @@ the same op at a higher order, with another factor or other weights.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from kan_kernels.backends.geometry import ConvOptions
 from kan_kernels.backends.interface import (
     NO_EDGE_GRADIENTS,
     NO_EDGE_NEEDS,
@@ -26,39 +27,18 @@ from kan_kernels.ops.fused_op import FusedOp
 from kan_kernels.ops.interface import Call, Layout, add
 
 Gradients = EdgeFields[Tensor | None]  # or directions
+OptionsT = TypeVar("OptionsT", EdgeOptions, ConvOptions)
 
 
-class EdgesOp(FusedOp[EdgeOptions]):
-    name = "edges"
+class EdgeRules(FusedOp[OptionsT]):
+    """The derivatives of any op that is a linear map of its edges' values, plus a bias."""
+
     inputs = ("x", "factor?", "knots", "coefficients", "scale?", "base_weight?", "bias?")
-    make_options = EdgeOptions._make
     make_needs = EdgeFields._make
     row_inputs = 2
 
-    def check(self, options: EdgeOptions, inputs: Tensors) -> Tensor:
-        x, factor, knots, coefficients, scale, base_weight, bias = EdgeInputs._make(inputs)
-        _, out_features = check_edges(options, x, knots, coefficients, scale, base_weight)
-        if bias is not None:
-            check_tensor("bias", bias, (out_features,), coefficients.dtype, x.device)
-        if factor is not None:
-            check_tensor("factor", factor, x.shape, x.dtype, x.device)
-            if not options.derivative:
-                raise ValueError("only a differentiated layer takes a factor")
-        return coefficients
-
-    def output_layout(self, options: EdgeOptions, inputs: Tensors) -> Layout:
-        z = EdgeInputs._make(inputs)
-        return Layout((z.x.shape[0], z.coefficients.shape[2]), z.coefficients.dtype)
-
-    def reference(self, options: EdgeOptions, inputs: Tensors) -> Tensor:
-        return reference_edges.forward(options, *EdgeInputs._make(inputs))
-
-    def multiply_adds(self, options: EdgeOptions, inputs: Tensors) -> int:
-        z = EdgeInputs._make(inputs)
-        return edge_multiply_adds(options, z.x, z.coefficients, z.base_weight)
-
     def run_backward(
-        self, call: Call[EdgeOptions], needs: Needs, grad: Tensor, saved: Tensors
+        self, call: Call[OptionsT], needs: Needs, grad: Tensor, saved: Tensors
     ) -> Tensors:
         wanted: EdgeFields[bool] = EdgeFields._make(needs)
         if not wanted.factor:
@@ -75,7 +55,7 @@ class EdgesOp(FusedOp[EdgeOptions]):
             found = EdgeFields._make(super().run_backward(call, wanted, grad, saved))
         return found._replace(factor=by_factor)
 
-    def jvp(self, call: Call[EdgeOptions], inputs: Tensors, directions: Tensors) -> Tensor:
+    def jvp(self, call: Call[OptionsT], inputs: Tensors, directions: Tensors) -> Tensor:
         terms = _Terms.along(EdgeInputs._make(inputs), EdgeFields._make(directions))
         orders = (call.options.differentiated(), call.options, call.options)
         values = (
@@ -87,7 +67,7 @@ class EdgesOp(FusedOp[EdgeOptions]):
 
     def hvp(
         self,
-        call: Call[EdgeOptions],
+        call: Call[OptionsT],
         needs: Needs,
         grad: Tensor,
         inputs: Tensors,
@@ -95,7 +75,7 @@ class EdgesOp(FusedOp[EdgeOptions]):
     ) -> Tensors:
         """Differentiate the three terms of `jvp`, each by one backward call."""
 
-        def gradients(options: EdgeOptions, term: EdgeInputs, wanted: Needs) -> Gradients:
+        def gradients(options: OptionsT, term: EdgeInputs, wanted: Needs) -> Gradients:
             if not any(wanted):
                 return NO_EDGE_GRADIENTS
             of_term = Call(self, call.backend, options)
@@ -126,6 +106,30 @@ class EdgesOp(FusedOp[EdgeOptions]):
         return [functools.reduce(add, parts) for parts in zip(*found, strict=True)]
 
 
+class EdgesOp(EdgeRules[EdgeOptions]):
+    name = "edges"
+    make_options = EdgeOptions._make
+
+    def check(self, options: EdgeOptions, inputs: Tensors) -> Tensor:
+        x, factor, knots, coefficients, scale, base_weight, bias = EdgeInputs._make(inputs)
+        _, out_features = check_edges(options, x, knots, coefficients, scale, base_weight)
+        if bias is not None:
+            check_tensor("bias", bias, (out_features,), coefficients.dtype, x.device)
+        check_factor(options, x, factor)
+        return coefficients
+
+    def output_layout(self, options: EdgeOptions, inputs: Tensors) -> Layout:
+        z = EdgeInputs._make(inputs)
+        return Layout((z.x.shape[0], z.coefficients.shape[2]), z.coefficients.dtype)
+
+    def reference(self, options: EdgeOptions, inputs: Tensors) -> Tensor:
+        return reference_edges.forward(options, *EdgeInputs._make(inputs))
+
+    def multiply_adds(self, options: EdgeOptions, inputs: Tensors) -> int:
+        z = EdgeInputs._make(inputs)
+        return edge_multiply_adds(options, z.x.numel(), z.coefficients, z.base_weight)
+
+
 class _Terms(NamedTuple):
     """The inputs of the calls whose sum is the op's rate of change, named by what moves."""
 
@@ -148,13 +152,20 @@ class _Terms(NamedTuple):
         return cls(by_x, by_factor, moved)
 
 
+def check_factor(options: EdgeOptions, x: Tensor, factor: Tensor | None) -> None:
+    if factor is not None:
+        check_tensor("factor", factor, x.shape, x.dtype, x.device)
+        if not options.derivative:
+            raise ValueError("only a differentiated layer takes a factor")
+
+
 def edge_multiply_adds(
-    options: EdgeOptions, x: Tensor, coefficients: Tensor, base_weight: Tensor | None
+    options: EdgeOptions, points: int, coefficients: Tensor, base_weight: Tensor | None
 ) -> int:
-    """One for each row, edge and function that is not zero there."""
+    """One for each entry of x, output and function that is not zero there."""
     _, count, out_features = coefficients.shape
     window = FUSED_BASES[options.basis].window(options.degree, count)
-    return x.numel() * out_features * (window + (base_weight is not None))
+    return points * out_features * (window + (base_weight is not None))
 
 
 def _times(value: Tensor | None, factor: Tensor | None) -> Tensor | None:

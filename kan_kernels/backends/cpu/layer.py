@@ -18,7 +18,7 @@ def launch(
     factor: Tensor | None,
     knots: Tensor,
     coefficients: Tensor | None,
-    rest: tuple[Tensor | None, ...],
+    rest: tuple[Tensor | tuple[object, ...] | None, ...],
 ) -> None:
     """Run a kernel on a layer. `rest` is its scale and base weight, then the kernel's own."""
     size, storage, outputs = knots.itemsize, 0, 0
@@ -37,15 +37,14 @@ def launch_backward(
     options: EdgeOptions,
     needs: EdgeFields[bool],
     inputs: EdgeInputs,
-    *extra: Tensor,
+    *extra: Tensor | tuple[object, ...],
 ) -> EdgeFields[Tensor | None]:
     """Run a kernel that takes a layer, then `extra`, then the gradients to fill."""
     x, factor, knots, coefficients, scale, base_weight, _ = inputs
-    batch, in_features = x.shape
-    _, count, out_features = coefficients.shape
+    batch, (in_features, count, out_features) = x.shape[0], coefficients.shape
     allocate = knots.new_empty if batch else knots.new_zeros
     by_weights = needs.coefficients or needs.scale or needs.base_weight  # they are made together
-    by_x = allocate(batch, in_features) if needs.x else None
+    by_x = allocate(x.shape) if needs.x else None
     by_parameters = (
         allocate(in_features, count, out_features) if by_weights else None,
         allocate(in_features, out_features) if by_weights and scale is not None else None,

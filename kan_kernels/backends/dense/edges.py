@@ -28,16 +28,18 @@ class Layer:
     """A layer as a sum of products, each of `(rows, in, n)` columns and `(in, n, out)` weights.
 
     The columns are the basis, then the activation if there is a base weight, then any tails.
+    `rounds` says that the products may round float32 operands to TF32.
     """
 
-    def __init__(self, options: EdgeOptions, inputs: EdgeInputs) -> None:
+    def __init__(self, options: EdgeOptions, inputs: EdgeInputs, rounds: bool = False) -> None:
         self.options, self.inputs = options, inputs
         # Derivatives of a basis have any size and cancel, so half precision cannot hold them.
         is_plain = options.derivative == 0
         self.dtype = product_dtype(inputs.coefficients) if is_plain else inputs.knots.dtype
         # So does a spline's basis far outside the grid. There it stops at the grid's ends, and two
         # tails hold the distance beyond them.
-        self.has_tails = self.dtype.itemsize == 2 and options.basis == LINEAR_SPLINE
+        is_short = self.dtype.itemsize == 2 or (rounds and is_plain)
+        self.has_tails = is_short and options.basis == LINEAR_SPLINE
         if self.has_tails:
             self.ends = inputs.knots.T[options.degree : -options.degree]
             self.ends = self.ends[:: len(self.ends) - 1]
