@@ -87,6 +87,13 @@ class FusedBasis(Basis):
         """
         raise NotImplementedError
 
+    @classmethod
+    def support_and_slopes(
+        cls, options: EdgeOptions, x: Tensor, knots: Tensor
+    ) -> tuple[Support, Support]:
+        """`support` at this derivative and at the next, for a basis that can share their work."""
+        return cls.support(options, x, knots), cls.support(options.differentiated(), x, knots)
+
 
 class GlobalBasis(FusedBasis):
     """A fused basis without knots, all of whose functions are live at every point."""
@@ -111,10 +118,3 @@ class GlobalBasis(FusedBasis):
         scales = 0.25 / frequencies.clamp(min=1).square()
         scales[linear] = 3**0.5
         return scales
-
-    @classmethod
-    def support_and_slopes(
-        cls, options: EdgeOptions, x: Tensor, knots: Tensor
-    ) -> tuple[Support, Support]:
-        """`support` at this derivative and at the next, for a basis that can share their work."""
-        return cls.support(options, x, knots), cls.support(options.differentiated(), x, knots)
