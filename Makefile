@@ -2,7 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml setup.py $(shell find csrc -type f)
+TORCH_TESTS := tests/drop_in tests/test_compat.py tests/test_backends.py tests/test_operators.py
 
+.PHONY: test-oldest-torch test-newest-torch
 .PHONY: compare bench bench-kernels test test-oldest-triton lint
 
 compare: .venv/bench.done
@@ -17,6 +19,17 @@ bench-kernels: .venv/test.done
 # Workers share the cores, so idle OpenMP threads must sleep rather than spin.
 test: .venv/test.done
 	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+
+# The drop-in tests, under the oldest and the newest torch that are supported.
+test-oldest-torch: test-torch-2.11.0
+test-newest-torch: test-torch-2.14.1
+test-torch-%: .venv/test.done .venv/torch-%/installed
+	PYTHONPATH=$(CURDIR)/.venv/torch-$* $(MAKE) test ARGS="$(TORCH_TESTS)"
+
+.PRECIOUS: .venv/torch-%/installed
+.venv/torch-%/installed: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-compile --target $(@D) torch==$*
+	touch $@
 
 # The oldest torch that is supported brings this Triton.
 test-oldest-triton: .venv/test.done
