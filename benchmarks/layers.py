@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from benchmarks import gaussian_cases, spline_cases
+from benchmarks import basis_cases, conv_cases, gaussian_cases, spline_cases
 from benchmarks.case import OURS, Case, Setting
 from benchmarks.measure import settle
 from benchmarks.report import add_machine_arguments, table, write_results
 
 QUICK_SHAPES = [(1024, 16, 16, 5), (4096, 64, 64, 5), (4096, 256, 256, 5), (4096, 64, 64, 20)]
+CONV_SHAPES = [(64, 3, 32, 32, 5), (32, 32, 64, 16, 5), (16, 128, 128, 8, 5), (8, 16, 16, 64, 5)]
+WIDTHS = (16, 64, 256)
 
 SUITES: dict[str, tuple[Callable[..., Case], list[tuple[int, ...]]]] = {
     "spline": (
@@ -54,6 +56,10 @@ SUITES: dict[str, tuple[Callable[..., Case], list[tuple[int, ...]]]] = {
     "read-out": (gaussian_cases.read_out, [(65536, 8, 1024)]),
     "group": (spline_cases.group, [(1024, 1024, 1024), (4096, 1024, 1024)]),
     "penalty": (spline_cases.penalty, [(4096, 64, 64, 5)]),
+    "conv": (conv_cases.conv, [(*shape[:4], grid) for grid in (5, 20) for shape in CONV_SHAPES]),
+    "conv-channels-first": (partial(conv_cases.conv, channels_last=False), CONV_SHAPES),
+    "chebyshev": (basis_cases.chebyshev, [(4096, n, n, k) for k in (4, 8) for n in WIDTHS]),
+    "fourier": (basis_cases.fourier, [(4096, n, n, 8) for n in WIDTHS]),
 }  # fmt: skip
 
 
@@ -103,7 +109,7 @@ def main() -> None:
     settle()
     dtype, thorough = getattr(torch, arguments.dtype), bool(arguments.suite)
     setting = Setting(arguments.device, dtype, thorough, arguments.graphs)
-    for package, module in (("inkan", "inkan"), ("pykan", "kan")):
+    for package, module in (("inkan", "inkan"), ("pykan", "kan"), ("convkan", "convkan")):
         if not find_spec(module):
             print(f"Skipping {package}: it is not installed.")
 

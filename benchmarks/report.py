@@ -12,7 +12,7 @@ import torch
 
 import kan_kernels as kk
 
-_PACKAGES = ("torch", "triton", "numpy", "inkan", "pykan", "scikit-learn")
+_PACKAGES = ("torch", "triton", "numpy", "inkan", "convkan", "pykan", "scikit-learn")
 
 
 def add_machine_arguments(parser: argparse.ArgumentParser) -> None:

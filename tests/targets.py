@@ -51,10 +51,11 @@ class Target:
     def is_interpreted(self):
         return self.name == "triton" and self.device == "cpu"
 
-    def require(self, op, dtype, weights_shape=(1, 1, 1)):
+    def require(self, op, dtype, weights_shape=(1, 1, 1), options=()):
         """Skip the test where the back end says that it does not serve this."""
         weights = torch.empty((), dtype=dtype, device=self.device).expand(weights_shape)
-        reason = registry.refusal(self.name, op, weights.new_empty(1, weights_shape[-1]), weights)
+        x = weights.new_empty(1, weights_shape[-1])
+        reason = registry.refusal(self.name, op, x, weights, options)
         if reason:
             pytest.skip(reason)
 

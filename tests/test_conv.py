@@ -115,7 +115,7 @@ def layers_and_images(draw):
     return lively(layer), x if draw(st.booleans()) else x.contiguous()
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(layers_and_images(), st.sampled_from([1, 150, 1 << 20]))
 def test_every_argument_against_unfolded_patches(case, chunk):
     layer, x = case

@@ -13,11 +13,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import kan_kernels as kk
 from kan_kernels import functional
 from kan_kernels.accuracy import derivatives
 from kan_kernels.backends.cpu import native
 from tests.cases import make_inputs
 from tests.cuda.test_sanitizer import run_sanitized
+from tests.drop_in.layers import gradients
+from tests.test_conv import layers_and_images
 
 ROOT = Path(__file__).parent.parent
 WILD = torch.tensor([math.nan, math.inf, -math.inf, 1e30, -1e30, 3e38, 0, 1, -1])
@@ -75,6 +78,33 @@ def test_edge_kernels(shape, degree, dtype, choices):
 
 
 @settings(max_examples=60)
+@given(batches, widths, widths, st.sampled_from([1, 2, 7, 64]), dtypes, st.integers(0, 23))
+def test_global_basis_kernels(batch, in_features, out_features, degree, dtype, choices):
+    no_base, frozen_x, twice = (choices >> bit & 1 for bit in range(3))
+    basis = (kk.bases.Chebyshev, kk.bases.Legendre, kk.bases.Fourier)[choices >> 3](degree)
+    in_features = max(1, min(in_features, 1_000_000 // (batch * out_features * basis.size)))
+    torch.manual_seed(choices)
+    shapes = [(batch, in_features), (in_features, basis.size, out_features)]
+    shapes += [] if no_base else [(in_features, out_features)]
+    inputs = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    spoiled = spoil(inputs[0].requires_grad_(not frozen_x))
+    compute = derivatives(lambda x, *rest: functional.basis_linear(x, basis, *rest), 1 + twice)
+    assert not compute(*inputs)["y"][spoiled].isfinite().any()
+
+
+@settings(max_examples=60)
+@given(layers_and_images(), dtypes, st.sampled_from([1, 1, 40]))
+def test_conv_kernels(case, dtype, repeats):
+    layer, x = case[0].to(dtype), case[1].to(dtype).repeat_interleave(repeats, -1)
+    if x.numel() * layer.coefficients.shape[2] > 500_000:
+        x = x[..., : x.shape[-1] // repeats].contiguous()
+    clean = layer(x)
+    x = torch.cat([x, x]).contiguous()
+    spoil(x[len(clean) :])
+    torch.testing.assert_close(gradients(layer, x)[0][: len(clean)], clean, rtol=1e-4, atol=1e-4)
+
+
+@settings(max_examples=60)
 @given(batches, widths, batches, dtypes, st.booleans(), st.booleans())
 def test_rbf_kernels(batch, in_features, centres, dtype, per_input, frozen_x):
     torch.manual_seed(batch)
@@ -100,4 +130,4 @@ def test_under_address_sanitizer(flags, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     result = run_sanitized("-m", "pytest", "-qxs", __file__, "-k", "_kernels and not sanitizer")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "2 passed" in result.stdout
+    assert "4 passed" in result.stdout

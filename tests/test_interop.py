@@ -9,8 +9,16 @@ import torch
 from sklearn.datasets import load_iris, make_circles
 from sklearn.exceptions import NotFittedError
 from sklearn.svm import SVC, SVR, LinearSVC
+from torch import nn
 
-from kan_kernels.interop import from_efficient_kan, from_fastkan, from_sklearn
+from kan_kernels.interop import (
+    from_chebykan,
+    from_efficient_kan,
+    from_fastkan,
+    from_fourierkan,
+    from_sklearn,
+    from_torch_conv_kan,
+)
 
 CONVERTERS = {"efficient_kan": from_efficient_kan, "fastkan": from_fastkan}
 
@@ -29,6 +37,40 @@ def test_outputs_and_gradients_match(backend, library, kind):
     y = model(x)
     (dx,) = torch.autograd.grad(y.square().sum(), x)
     torch.testing.assert_close((y.cpu(), dx.cpu()), (peer["y"], peer["dx"]), rtol=0, atol=1e-10)
+
+
+def torch_conv_kan_layer(peer):
+    """The attributes of the `KANConv2DLayer` that made the file, without its code."""
+    layer = nn.Module()
+    for name, make in {
+        "base_conv": lambda: nn.Conv2d(2, 2, (3, 2), 2, 1, bias=False),
+        "spline_conv": lambda: nn.Conv2d(12, 2, (3, 2), 2, 1, bias=False),
+        "layer_norm": lambda: nn.InstanceNorm2d(2),
+        "prelus": nn.PReLU,
+    }.items():
+        layer.add_module(name, nn.ModuleList([make(), make()]))
+    layer.double().load_state_dict(peer["state_dict"])
+    layer.base_activation, layer.dropout, layer.grid = nn.GELU(), None, peer["grid"]
+    layer.grid_size, layer.grid_range, layer.spline_order = 4, [-1.5, 1], 2
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("library", "convert"),
+    [
+        ("chebykan", lambda peer: from_chebykan(peer["state_dict"])),
+        ("fourierkan", lambda peer: from_fourierkan(peer["state_dict"])),
+        ("torch_conv_kan", lambda peer: from_torch_conv_kan(torch_conv_kan_layer(peer))),
+    ],
+)
+def test_other_bases_and_convolutions_match(library, convert):
+    peer = saved(f"{library}_layer")
+    x = peer["x"].requires_grad_()
+    y = convert(peer)(x)
+    (dx,) = torch.autograd.grad(y.square().sum(), x)
+    torch.testing.assert_close((y, dx), (peer["y"], peer["dx"]), rtol=0, atol=1e-10)
+    with pytest.raises(TypeError, match="this dict has no base_conv"):
+        from_torch_conv_kan(peer["state_dict"])
 
 
 @pytest.mark.parametrize("library", CONVERTERS)

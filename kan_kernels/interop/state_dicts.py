@@ -1,4 +1,4 @@
-"""Layers and networks from the state dicts of efficient-kan and fast-kan."""
+"""Layers and networks from the state dicts of efficient-kan, fast-kan, ChebyKAN and FourierKAN."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
+from kan_kernels.bases import Chebyshev, Fourier, FusedBasis
 from kan_kernels.functional.activations import Activation
 from kan_kernels.layers.base import FusedLayer
+from kan_kernels.layers.basis import BasisKANLayer
 from kan_kernels.layers.fastkan import FusedFastKANLayer
 from kan_kernels.layers.kan import FusedKANLayer
 
@@ -77,6 +79,57 @@ def from_fastkan(
         return layer
 
     return _convert("fast-kan", state_dict, convert)  # type: ignore[return-value]
+
+
+def from_chebykan(state_dict: Mapping[str, Tensor]) -> BasisKANLayer | nn.Sequential:
+    """A `BasisKANLayer` from the state dict of ChebyKAN's `ChebyKANLayer`.
+
+    Args:
+        state_dict: one layer's, or that of several under `layers.0.`, `layers.1.` and so on.
+
+    Example:
+        >>> kk.interop.from_chebykan({"cheby_coeffs": torch.randn(3, 2, 5)}).basis
+        Chebyshev(degree=4)
+    """
+
+    def convert(state: _State) -> BasisKANLayer:
+        coefficients = state.take("cheby_coeffs", 3).transpose(1, 2)
+        state.tensors.pop("arange", None)  # the degrees, which follow from the shape
+        return _basis_layer(Chebyshev(coefficients.shape[1] - 1), coefficients, None)
+
+    return _convert("ChebyKAN", state_dict, convert)  # type: ignore[return-value]
+
+
+def from_fourierkan(state_dict: Mapping[str, Tensor]) -> BasisKANLayer | nn.Sequential:
+    """A `BasisKANLayer` from the state dict of FourierKAN's `NaiveFourierKANLayer`.
+
+    Args:
+        state_dict: one layer's, or that of several under `layers.0.`, `layers.1.` and so on.
+
+    Example:
+        >>> kk.interop.from_fourierkan({"fouriercoeffs": torch.randn(2, 4, 3, 8)}).basis
+        Fourier(frequencies=8)
+    """
+
+    def convert(state: _State) -> BasisKANLayer:
+        weights = state.take("fouriercoeffs", 4)
+        bias = state.take("bias", 2).flatten() if "bias" in state.tensors else None
+        coefficients = weights.permute(2, 0, 3, 1).flatten(1, 2)
+        return _basis_layer(Fourier(weights.shape[3]), coefficients, bias)
+
+    return _convert("FourierKAN", state_dict, convert)  # type: ignore[return-value]
+
+
+def _basis_layer(basis: FusedBasis, coefficients: Tensor, bias: Tensor | None) -> BasisKANLayer:
+    in_features, _, out_features = coefficients.shape
+    layer = BasisKANLayer(
+        in_features, out_features, bias is not None, "meta", coefficients.dtype, basis=basis,
+        base_activation=None,
+    )  # fmt: skip
+    knots = basis.knots(coefficients.dtype).expand(in_features, -1)
+    own = {"knots": knots, "coefficients": coefficients} | ({} if bias is None else {"bias": bias})
+    layer.to_empty(device=coefficients.device).load_state_dict(own)
+    return layer
 
 
 class _State:

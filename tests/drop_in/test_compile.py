@@ -8,6 +8,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import kan_kernels as kk
+from kan_kernels.backends.geometry import Geometry, conv_options
 from kan_kernels.bases.options import GAUSSIAN, LINEAR_SPLINE, EdgeOptions
 from tests.cases import make_inputs
 from tests.drop_in.layers import LAYERS, gradients, lively
@@ -111,8 +112,12 @@ def op_samples():
     spline = list(EdgeOptions(LINEAR_SPLINE, 3))
     slopes = list(EdgeOptions(LINEAR_SPLINE, 3, derivative=1))
     centres, log_sigmas = (torch.randn(shape, requires_grad=True) for shape in ((4, 3), 4))
+    images = torch.randn(2, 3, 7, requires_grad=True)
+    geometry = Geometry((2,), (2,), (1,), (1,), 1)
+    conv = list(conv_options(EdgeOptions(LINEAR_SPLINE, 3), geometry, channels_last=False))
     return {
         "edges": (x, x.detach().cos().requires_grad_(), knots, *weights, slopes),
+        "conv": (images, None, knots, *weights[:3], weights[3][:2].detach().requires_grad_(), conv),
         "basis": (x, knots, list(EdgeOptions(GAUSSIAN, 0))),
         "edge_sums": (x, knots, *weights[:3], torch.zeros(3, 4), spline),
         "rbf": (x, centres, log_sigmas, [0]),
@@ -120,7 +125,7 @@ def op_samples():
     }
 
 
-@pytest.mark.parametrize("name", ["edges", "basis", "edge_sums", "rbf", "rbf_readout"])
+@pytest.mark.parametrize("name", ["edges", "conv", "basis", "edge_sums", "rbf", "rbf_readout"])
 def test_opcheck(name):
     *inputs, options = op_samples()[name]
     forward, backward = (getattr(torch.ops.kan_kernels, name + end) for end in ("", "_backward"))

@@ -6,13 +6,13 @@ from torch import func
 from torch.autograd import forward_ad
 
 import kan_kernels as kk
-from tests.drop_in.layers import lively
+from tests.drop_in.layers import lively, require
 from tests.targets import kernels_used
 
 
 def test_gradcheck_and_gradgradcheck(backend, make):
     layer = lively(make(4, 2, device=backend.device, dtype=torch.float64))
-    backend.require("rbf" if isinstance(layer, kk.FusedRBFLayer) else "edges", torch.float64)
+    require(backend, layer, torch.float64)
     names, values = zip(*layer.named_parameters(), strict=True)
     inputs = (torch.randn(3, 4).to(values[0]).requires_grad_(), *values)
 

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 import kan_kernels as kk
-from tests.drop_in.layers import gradients, lively
+from tests.drop_in.layers import OnImages, gradients, lively, require
 from tests.targets import kernels_used
 
 
@@ -49,7 +49,7 @@ def test_bad_input_is_named(make):
         layer(torch.zeros(4, 2).numpy())
     with pytest.raises(ValueError, match="x is on device meta"):
         layer(torch.zeros(4, 2, device="meta"))
-    with pytest.raises(ValueError, match="in_features.*got 0"):
+    with pytest.raises(ValueError, match="in_(features|channels).*got 0"):
         make(0, 3)
     with pytest.raises(TypeError, match="dtype.*torch.int32"):
         make(2, 3, dtype=torch.int32)
@@ -72,7 +72,7 @@ def test_autocast(backend, make, dtype, after_linear):
     if backend.is_interpreted and dtype is torch.bfloat16:
         pytest.skip("the interpreter has no bfloat16")
     model = nn.Sequential(*[nn.Linear(6, 6)] * after_linear, make(6, 3)).to(backend.device)
-    backend.require("rbf" if isinstance(model[-1], kk.FusedRBFLayer) else "edges", dtype)
+    require(backend, model[-1], dtype)
     x = torch.randn(20, 6, device=backend.device)
     expected = gradients(model, x)
     with torch.autocast(backend.device, dtype):
@@ -184,6 +184,8 @@ def test_the_output_may_be_changed_in_place(make):
 @pytest.mark.parametrize("swapped", [0, 1])
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_transformers_fast_paths_do_not_skip_the_layer(make, swapped):
+    if isinstance(make(8, 16), OnImages):
+        pytest.skip("a convolution never stands in a transformer's linear1")
     block = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
     encoder = nn.TransformerEncoder(block, 2)
     encoder.layers[swapped].linear1 = lively(make(8, 16))
