@@ -5,7 +5,7 @@ SOURCES := pyproject.toml setup.py $(shell find csrc -type f)
 TORCH_TESTS := tests/drop_in tests/test_compat.py tests/test_backends.py tests/test_operators.py
 
 .PHONY: test-oldest-torch test-newest-torch
-.PHONY: compare bench bench-kernels test test-oldest-triton lint
+.PHONY: compare bench bench-kernels test scan-triton test-oldest-triton lint
 
 compare: .venv/bench.done
 	$(BIN)/python -m benchmarks.compare $(ARGS)
@@ -31,10 +31,15 @@ test-torch-%: .venv/test.done .venv/torch-%/installed
 	$(BIN)/python -m pip install --quiet --upgrade --no-compile --target $(@D) torch==$*
 	touch $@
 
+# Compiles the Triton kernels for absent GPUs, and searches their machine code for races.
+scan-triton: .venv/test.done
+	$(BIN)/python -m tests.triton_backend.scan $(ARGS)
+
 # The oldest torch that is supported brings this Triton.
 test-oldest-triton: .venv/test.done
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/triton-3.6 triton==3.6.0
 	PYTHONPATH=$(CURDIR)/.venv/triton-3.6 $(MAKE) test ARGS=tests/triton_backend/test_compile.py
+	PYTHONPATH=$(CURDIR)/.venv/triton-3.6 $(MAKE) scan-triton
 
 lint: .venv/test.done
 	$(BIN)/ruff check .

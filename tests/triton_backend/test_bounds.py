@@ -10,6 +10,7 @@ from kan_kernels.backends import triton as backend
 from kan_kernels.backends.registry import kernels
 from kan_kernels.bases.options import GAUSSIAN, EdgeOptions, RbfOptions
 from tests.cases import make_inputs
+from tests.triton_backend.calls import FIELDS
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 pytestmark = pytest.mark.skipif(not backend.INTERPRETED, reason="compute-sanitizer does this")
@@ -50,7 +51,7 @@ def both_passes(op, options, *inputs):
     module = kernels("triton", op)
     with torch.no_grad():
         y = module.forward(options, *inputs)
-        needs = tuple(each is not None and each.requires_grad for each in inputs)
+        needs = FIELDS[op]._make(each is not None and each.requires_grad for each in inputs)
         module.backward(options, needs, y, *inputs, *([y] if op == "rbf" else []))
 
 

@@ -1,112 +1,94 @@
-"""Every tile that the rule can pick compiles for real GPUs, and fits them."""
+"""The main kernels as compiled for Hopper. `make scan-triton` covers the other calls and cards."""
 
 import functools
-import itertools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pytest
-import torch
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 from kan_kernels.backends.triton import tiles  # noqa: E402
-from kan_kernels.bases.options import (  # noqa: E402
-    GAUSSIAN,
-    LINEAR_SPLINE,
-    TAPERED_SPLINE,
-    EdgeOptions,
-    RbfOptions,
-)
-from tests.triton_backend.offline import MULTIPROCESSORS, Call, compile_call  # noqa: E402
+from kan_kernels.backends.triton.configuration import configuration  # noqa: E402
+from tests.triton_backend import racy  # noqa: E402
+from tests.triton_backend.calls import ARITHMETIC, OTHER_OPS  # noqa: E402
+from tests.triton_backend.offline import MULTIPROCESSORS, compile_call  # noqa: E402
 
-# sm_86, sm_89 and sm_120 get the tiles of sm_80, so it is held to their limit and not its own 163.
-SHARED_KIB = {80: 99, 90: 227, 100: 227}
-TENSOR_MEMORY_COLUMNS = 512
-
-MAIN = {
-    "narrow": Call("edges", torch.bfloat16, 64),
-    "medium": Call("edges", torch.bfloat16, 128),
-    "wide": Call("edges", torch.bfloat16, 256),
-    "float16": Call("edges", torch.float16, autocast=True),
-    "float32": Call("edges", torch.float32),
-}
-EACH_TILE = MAIN | {
-    "float64": Call("edges", torch.float64),
-    "basis": Call("basis", torch.float32),
-    "sums": Call("edge_sums", torch.float32),
-    "sums-float64": Call("edge_sums", torch.float64),
-    "rbf-differences": Call("rbf", torch.float32, 16, RbfOptions(1)),
-    "rbf-expanded": Call("rbf", torch.float32, 64, RbfOptions(0)),
-}
-# Branches of the kernels that the calls above leave out.
-OTHER_FORMS = {
-    "fine": Call("edges", torch.bfloat16, functions=23),
-    "gaussian-tf32": Call(
-        "edges", torch.float32, options=EdgeOptions(GAUSSIAN, 0), matmul_precision="high"
-    ),
-    "derivative": Call("edges", torch.float32, options=EdgeOptions(TAPERED_SPLINE, 2, 0, 2)),
-    "fine-sums": Call("edge_sums", torch.float16, 1, EdgeOptions(LINEAR_SPLINE, 1), 12),
-    # Triton makes a constant of a size of 1.
-    "one-edge": Call("edges", torch.float32, 1, EdgeOptions(LINEAR_SPLINE, 1), 2),
-    "one-centre": Call("rbf", torch.float64, 1, RbfOptions(0)),
-    "rbf-one-width": Call("rbf", torch.bfloat16, 20, RbfOptions(2), per_input=False),
-}
-CALLS = EACH_TILE | OTHER_FORMS
+NARROW = ARITHMETIC["narrow"]
+IS_OLDEST = triton.__version__.startswith("3.6.")
 
 
 @pytest.fixture(scope="module")
-def compiled():
+def compiler():
+    """A process without the interpreter."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
             pool.submit(int).result()  # starts the process
-        yield functools.cache(lambda *request: pool.submit(compile_call, *request).result())
+        yield pool
 
 
-def products(kernels):
-    return [kernel for kernel in kernels if kernel.tiles]
+@pytest.fixture(scope="module")
+def compiled(compiler):
+    return functools.cache(
+        lambda call, needs=None: compiler.submit(compile_call, call, 90, needs).result()
+    )
 
 
-@pytest.mark.parametrize(
-    ("name", "capability"),
-    [(name, capability) for capability in SHARED_KIB for name in EACH_TILE]
-    + [(name, 90) for name in OTHER_FORMS],
-)
-def test_kernels_fit_the_card(compiled, name, capability):
-    kernels = compiled(CALLS[name], capability)
-    assert len(kernels) >= 2
-    for kernel in kernels:
-        assert kernel.shared_memory <= SHARED_KIB[capability] * 1024, kernel.name
-        assert kernel.tensor_memory <= TENSOR_MEMORY_COLUMNS, kernel.name
-        # The results repeat only if nothing adds to memory in an order of its own.
-        assert not {"atom.global", "red.global"} & kernel.instructions, kernel.name
-        assert "st.global" in kernel.instructions, kernel.name
+def keys(kernels):
+    return [kernel.key for kernel in kernels]
 
 
-def test_the_calls_reach_every_tile(compiled):
-    requests = itertools.product(EACH_TILE.values(), SHARED_KIB)
-    used = [kernel.tiles for request in requests for kernel in compiled(*request)]
-    named = [each for each in vars(tiles).values() if isinstance(each, tiles.LayerTiles)]
-    for group in (*named, *tiles.LAYER_TILES.values()):
-        for each in group:
-            assert each._asdict() in used
-
-
-@pytest.mark.parametrize("name", MAIN)
-def test_main_products_suit_hopper(compiled, name):
-    kernels = products(compiled(MAIN[name], 90))
-    assert len(kernels) == 3
-    for kernel in kernels:
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_a_training_step_suits_hopper(compiled, name):
+    pack, *products = compiled(ARITHMETIC[name])
+    assert len(products) == 3
+    assert not pack.faults
+    for kernel in products:
+        assert not kernel.faults
         assert "wgmma.mma_async" in kernel.instructions, kernel.name
-        assert kernel.spilled <= 16, kernel.name  # a few registers come and go with the compiler
+        assert not kernel.is_serialised, kernel.name
+        # Newer versions ask ptxas for a simpler register allocator.
+        assert kernel.spilled <= (0 if IS_OLDEST else 32), kernel.name
         assert kernel.programs >= MULTIPROCESSORS, kernel.name
 
 
-@pytest.mark.parametrize("name", ["narrow", "basis", "sums", "rbf-expanded"])
-def test_a_new_batch_size_compiles_nothing(compiled, name):
-    def keys(batch):
-        return [kernel.key for kernel in compiled(CALLS[name]._replace(batch=batch), 90)]
+def test_instructions_for_each_point(compiled):
+    """All those in the loop count, also the activation's, the loads and the products."""
+    _, forward, weight_gradient, _ = compiled(NARROW)
+    tile = tiles.NARROW.forward
+    for kernel in (forward, weight_gradient):
+        even, uneven = (n * kernel.threads / (tile.rows * tile.inputs) for n in kernel.loop_lengths)
+        assert even < 80 and uneven < 120, kernel.name
 
-    assert keys(1) == keys(1001) == keys(65536)
+
+@pytest.mark.parametrize(("batch", "in_features", "outputs"), [(512, 784, 64), (2, 4096, 4096)])
+def test_few_rows_fill_the_card(compiled, batch, in_features, outputs):
+    call = NARROW._replace(batch=batch, in_features=in_features, outputs=outputs)
+    for kernel in compiled(call):
+        assert kernel.programs >= MULTIPROCESSORS, kernel.name
+
+
+@pytest.mark.parametrize("call", [NARROW, OTHER_OPS["basis"]], ids=["edges", "basis"])
+def test_calls_with_one_configuration_share_their_kernels(compiled, call):
+    def key(call):
+        return configuration(call.op, call.options, call.inputs())
+
+    for batch, in_features, outputs in [(1, 1, 16), (1001, 9, 48)]:
+        other = call._replace(batch=batch, in_features=in_features, outputs=outputs)
+        assert key(other) == key(call)
+        assert keys(compiled(other)) == keys(compiled(call))
+
+
+def test_fewer_gradients_compile_nothing(compiled):
+    every = NARROW.needs()
+    only_x = every._make(name == "x" for name in every._fields)
+    for needs in (only_x, every._replace(x=False)):
+        assert keys(compiled(NARROW, needs)) == keys(compiled(NARROW))
+
+
+@pytest.mark.skipif(not IS_OLDEST, reason="later versions do not compile this race")
+def test_the_scan_finds_the_race_that_triton_3_6_compiles(compiler):
+    (fault,) = compiler.submit(racy.compile_kernel).result().faults
+    assert "overwrite a running wgmma's registers" in fault

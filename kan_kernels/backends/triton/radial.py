@@ -6,6 +6,8 @@ only for a pair whose distance d is small beside the centre's own from the origi
 A tile that holds such pairs takes true differences for them.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -16,6 +18,19 @@ from kan_kernels.backends.triton.blocks import load_tile, store_tile
 CANCELLATION = tl.constexpr(3.0)
 PRECISION = tl.constexpr("tf32x3")
 LARGEST = tl.constexpr(3e38)
+
+
+class Pairs(NamedTuple):
+    """A tile of samples against a tile of centres."""
+
+    x: tl.tensor
+    centres: tl.tensor
+    inverse_widths: tl.tensor
+    row_tile: int
+    output_tile: int
+    batch: int
+    in_features: int
+    out_features: int
 
 
 @triton.jit(do_not_specialize=("batch",))
@@ -39,7 +54,9 @@ def rbf_kernel(
     """A program owns a tile of y."""
     program, across = tl.program_id(0), tl.cdiv(out_features, OUTPUTS)
     row_tile, output_tile = program // across, program % across
-    pairs = (x, centres, inverse_widths, row_tile, output_tile, batch, in_features, out_features)
+    pairs = Pairs(
+        x, centres, inverse_widths, row_tile, output_tile, batch, in_features, out_features
+    )
     distance = tl.zeros((ROWS, OUTPUTS), centres.dtype.element_ty)
     if origin is None:
         distance = _true_distance(pairs, distance, PER_INPUT)
@@ -88,7 +105,7 @@ def rbf_input_gradient_kernel(
     total = tl.zeros((ROWS, INPUTS), centres.dtype.element_ty)
     pull = tl.zeros((ROWS, INPUTS if PER_INPUT else 1), total.dtype)  # the factor of z
     for step in range(tl.cdiv(out_features, OUTPUTS)):
-        pairs = (x, centres, inverse_widths, row_tile, step, batch, in_features, out_features)
+        pairs = Pairs(x, centres, inverse_widths, row_tile, step, batch, in_features, out_features)
         expanded, exact, count = _by_distance(
             pairs, y, grad, norms, first, PROFILE, ROWS, INPUTS, OUTPUTS
         )
@@ -140,7 +157,9 @@ def rbf_weight_gradient_kernel(
     by_centre = tl.zeros((INPUTS, OUTPUTS), centres.dtype.element_ty)
     by_sigma = tl.zeros_like(by_centre)
     for step in range(part * steps, (part + 1) * steps):
-        pairs = (x, centres, inverse_widths, step, output_tile, batch, in_features, out_features)
+        pairs = Pairs(
+            x, centres, inverse_widths, step, output_tile, batch, in_features, out_features
+        )
         expanded, exact, count = _by_distance(
             pairs, y, grad, norms, first, PROFILE, ROWS, INPUTS, OUTPUTS
         )
@@ -180,7 +199,7 @@ def _profile(distance: tl.tensor, PROFILE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _by_distance(
-    pairs: tl.tuple,
+    pairs: Pairs,
     y: tl.tensor,
     grad: tl.tensor,
     norms: tl.tensor | None,
@@ -194,15 +213,15 @@ def _by_distance(
 
     Also for how many inputs, from `first` on, the tile has to take differences.
     """
-    _, centres, _, row_tile, output_tile, batch, in_features, out_features = pairs
-    dtype: tl.constexpr = centres.dtype.element_ty
-    place = (row_tile, output_tile, batch, out_features)
+    dtype: tl.constexpr = pairs.centres.dtype.element_ty
+    output_tile, out_features = pairs.output_tile, pairs.out_features
+    place = (pairs.row_tile, output_tile, pairs.batch, out_features)
     value = load_tile(y, *place, ROWS, OUTPUTS).to(dtype)
     exact = load_tile(grad, *place, ROWS, OUTPUTS).to(dtype) * value * -1
     if PROFILE > 0:
         exact *= value if PROFILE == 1 else 0.5 * value * value
     expanded = tl.zeros_like(exact)
-    count = tl.minimum(in_features - first, INPUTS)
+    count = tl.minimum(pairs.in_features - first, INPUTS)
     if norms is not None:
         nearest = load_tile(norms, 0, output_tile, 1, out_features, 1, OUTPUTS) / CANCELLATION
         is_sound = value <= tl.where(nearest <= 1, 1.0, _profile(nearest, PROFILE))
@@ -212,9 +231,9 @@ def _by_distance(
 
 
 @triton.jit
-def _true_distance(pairs: tl.tuple, like: tl.tensor, PER_INPUT: tl.constexpr) -> tl.tensor:
+def _true_distance(pairs: Pairs, like: tl.tensor, PER_INPUT: tl.constexpr) -> tl.tensor:
     distance = tl.zeros_like(like)
-    for source in range(pairs[6]):
+    for source in range(pairs.in_features):
         u, _ = _difference(pairs, source, PER_INPUT, like.shape[0], like.shape[1])
         distance += u * u
     return distance
@@ -222,7 +241,7 @@ def _true_distance(pairs: tl.tuple, like: tl.tensor, PER_INPUT: tl.constexpr) ->
 
 @triton.jit
 def _difference(
-    pairs: tl.tuple, source: int, PER_INPUT: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr
+    pairs: Pairs, source: int, PER_INPUT: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr
 ) -> tl.tuple:
     """One input's `(x - centre) / width` for a tile of pairs, and the inverse widths."""
     x, centres, inverse_widths, row_tile, output_tile, batch, in_features, out_features = pairs
@@ -252,7 +271,7 @@ def _shifted_rows(
 
 @triton.jit
 def _shifted_centres(
-    pairs: tl.tuple,
+    pairs: Pairs,
     origin: tl.tensor,
     unit: tl.tensor,
     input_tile: int,

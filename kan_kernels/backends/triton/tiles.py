@@ -1,94 +1,130 @@
-"""The tile rule. It reads the operands' dtype, the layer's width and the card, never the batch."""
+"""The tile rule, and how a call is shared out among a card's multiprocessors.
 
+Tiles depend on the operands' dtype, the basis, the layer's width and the card. They never depend
+on the batch, so a new batch size compiles nothing.
+"""
+
+import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
-from kan_kernels.backends.triton.device import card
+from kan_kernels.backends import costs
 from kan_kernels.backends.triton.form import Form
 
+# A loop of up to this many products takes less time than the launch that splitting it would add.
+SHORT_LOOP = 16
+INPUTS = 8  # in a tile of the forward product
+MOST_NARROW_OUTPUTS, MOST_MEDIUM_OUTPUTS = 64, 128
+MOST_RBF_DIFFERENCES = 16  # with more inputs, products are quicker than true differences
+# The interpreter gets few programs, but enough to split a batch.
+_INTERPRETER = costs.Card(multiprocessors=2, capability=(9, 0))
 
-class Tiles(NamedTuple):
-    """The fields are named as the kernels' arguments."""
 
-    ROWS: int
-    INPUTS: int
-    OUTPUTS: int
-    num_warps: int
-    num_stages: int
-    maxnreg: int | None = None
+@dataclass(frozen=True)  # not a tuple, which Triton would take apart
+class Tile:
+    rows: int
+    inputs: int
+    outputs: int
+    warps: int = 4
+    stages: int = 3  # of the pipeline that fetches operands
+
+    @property
+    def settings(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
 
 
 class LayerTiles(NamedTuple):
-    forward: Tiles
-    input_gradient: Tiles
-    weight_gradient: Tiles
+    forward: Tile
+    input_gradient: Tile
+    weight_gradient: Tile
 
 
-# Four warps and at most 168 registers let three programs share a multiprocessor, and 255 let two.
-# One then builds its basis while another multiplies.
-NARROW = LayerTiles(
-    Tiles(64, 8, 64, 4, 3, 168), Tiles(128, 8, 64, 4, 2, 168), Tiles(64, 8, 64, 4, 3, 168)
-)
-MEDIUM = LayerTiles(Tiles(64, 8, 128, 4, 3), NARROW.input_gradient, Tiles(64, 8, 128, 4, 3))
-WIDE = LayerTiles(Tiles(128, 8, 256, 8, 3), Tiles(128, 16, 64, 8, 3), Tiles(64, 16, 128, 8, 3))
-LAYER_TILES = {
-    torch.float16: LayerTiles(MEDIUM.forward, NARROW.input_gradient, Tiles(64, 8, 64, 4, 3)),
-    torch.float32: LayerTiles(
-        Tiles(64, 8, 64, 4, 3), Tiles(64, 8, 32, 4, 3), Tiles(32, 8, 64, 4, 3)
-    ),
-    torch.float64: LayerTiles(
-        Tiles(64, 8, 64, 8, 1), Tiles(64, 8, 32, 8, 1), Tiles(32, 8, 64, 8, 1)
-    ),
-}
-
+# At least two programs of each kind share a multiprocessor, so that one builds its basis while
+# another multiplies.
+NARROW = LayerTiles(Tile(128, 8, 64), Tile(128, 8, 64, stages=2), Tile(128, 8, 64, stages=2))
+MEDIUM = NARROW._replace(forward=Tile(128, 8, 128, stages=2), weight_gradient=Tile(64, 8, 128))
+WIDE = MEDIUM._replace(input_gradient=Tile(128, 16, 64, warps=8))
+FLOAT16 = LayerTiles(Tile(128, 8, 64, stages=2), NARROW.input_gradient, Tile(64, 8, 64))
+FLOAT32 = LayerTiles(Tile(64, 8, 64, stages=2), Tile(64, 8, 32), Tile(32, 8, 64))
+FLOAT64 = LayerTiles(Tile(64, 8, 64, 8, 1), Tile(64, 8, 32, 8, 1), Tile(32, 8, 64, 8, 1))
 # Without the products of Hopper and Blackwell, both float32 operands must fit in registers.
-SMALL_FLOAT32 = LAYER_TILES[torch.float32]._replace(forward=Tiles(32, 8, 64, 4, 2))
-EDGE_SUM_TILES = {"ROWS": 128, "OUTPUTS": 32, "num_warps": 4, "num_stages": 1}
-RBF_DIFFERENCES = LayerTiles(Tiles(8, 16, 128, 1, 1), *[Tiles(64, 16, 64, 4, 1)] * 2)
-RBF_EXPANDED = LayerTiles(Tiles(64, 32, 64, 4, 2), Tiles(64, 64, 16, 4, 1), Tiles(32, 64, 32, 4, 1))
+SMALL_FLOAT32 = FLOAT32._replace(forward=Tile(32, 8, 64, stages=2))
+
+BASIS = Tile(64, 8, 1, stages=1)
+EDGE_SUMS = Tile(128, 1, 32, stages=1)
+RBF_DIFFERENCES = LayerTiles(Tile(8, 16, 128, 1, 1), *[Tile(64, 16, 64, stages=1)] * 2)
+RBF_EXPANDED = LayerTiles(Tile(64, 32, 64, 4, 2), Tile(64, 64, 16, 4, 1), Tile(32, 64, 32, 4, 1))
 
 
-def layer_tiles(operand: torch.dtype, out_features: int, device: torch.device) -> LayerTiles:
-    generation = card(device).generation
-    if operand is torch.float32 and generation not in (9, 10):
-        return SMALL_FLOAT32
-    if operand is not torch.bfloat16:
-        return LAYER_TILES[operand]
-    if out_features <= 64:
-        return NARROW
-    # Other generations lack the shared memory for WIDE, or on Blackwell the tensor memory.
-    return WIDE if out_features > 128 and generation == 9 else MEDIUM
+def card(device: torch.device) -> costs.Card:
+    return costs.card(device) if device.type == "cuda" else _INTERPRETER
+
+
+def layer_tiles(
+    operand: torch.dtype, form: Form, out_features: int, device: torch.device
+) -> LayerTiles:
+    generation, _ = card(device).capability
+    if operand is torch.float64:
+        return FLOAT64
+    if operand is torch.float32:
+        return FLOAT32 if generation in (9, 10) else SMALL_FLOAT32
+    if operand is torch.float16:
+        tiles = FLOAT16
+    elif out_features <= MOST_NARROW_OUTPUTS:
+        tiles = NARROW
+    else:  # other generations lack the shared memory for WIDE
+        tiles = WIDE if out_features > MOST_MEDIUM_OUTPUTS and generation == 9 else MEDIUM
+    if form.single and (form.pruned or not form.spline):
+        return tiles
+    # A long table or recurrence leaves registers for only half as many points.
+    return LayerTiles(*(replace(tile, rows=64) for tile in tiles))
 
 
 def expands_distance(dtype: torch.dtype, in_features: int) -> bool:
-    return dtype is torch.float32 and in_features > 16
+    return dtype is torch.float32 and in_features > MOST_RBF_DIFFERENCES
 
 
 def rbf_tiles(expands: bool) -> LayerTiles:
     return RBF_EXPANDED if expands else RBF_DIFFERENCES
 
 
-def launch_settings(tiles: Tiles, form: Form, device: torch.device) -> dict[str, int | None]:
-    """Only the cheapest bases fit under a cap on registers, and only on Hopper."""
-    cheap = form.single if form.gaussian else form.pruned and form.degree <= 3
-    capped = cheap and card(device).generation == 9
-    return (tiles if capped else tiles._replace(maxnreg=None))._asdict()
+class Split(NamedTuple):
+    """A long sum as several partial sums, each of which gets its own programs."""
+
+    parts: int
+    steps: int  # tiles in each part but the last
 
 
-def split_batch(batch: int, rows: int, programs: int, device: torch.device) -> tuple[int, int]:
+def split_batch(
+    batch: int, rows: int, programs: int, device: torch.device, serial: bool = False
+) -> Split:
     """Split a sum over the batch so that `programs` per part fill the card twice over.
 
-    Returns the number of parts, at least one, and the tiles of `rows` rows in each.
+    `serial` says that the parts are then added one after another. Each costs about a quarter of a
+    step, so the quickest number of parts is at most twice the root of the number of tiles.
     """
     tiles = max(count_tiles(batch, rows), 1)
-    steps = count_tiles(tiles, max(2 * card(device).multiprocessors // programs, 1))
-    return count_tiles(tiles, steps), steps
+    parts = 2 * card(device).multiprocessors // programs
+    return _split(tiles, min(parts, math.isqrt(4 * tiles)) if serial else parts)
+
+
+def split_inputs(input_tiles: int, chunks: int, programs: int, device: torch.device) -> Split:
+    """Split the sum over the inputs, if `programs` alone would leave the card partly idle."""
+    if not is_long_loop(input_tiles, chunks):
+        return Split(1, input_tiles)
+    return _split(input_tiles, 2 * card(device).multiprocessors // max(programs, 1))
+
+
+def is_long_loop(input_tiles: int, chunks: int) -> bool:
+    return input_tiles * chunks > SHORT_LOOP
+
+
+def _split(tiles: int, parts: int) -> Split:
+    steps = count_tiles(tiles, max(parts, 1))
+    return Split(count_tiles(tiles, steps), steps)
 
 
 def count_tiles(size: int, tile: int) -> int:
     return -(-size // tile)
-
-
-def padded(size: int, tile: int) -> int:
-    return count_tiles(size, tile) * tile
