@@ -20,6 +20,8 @@ _SKEWED = 20.0  # from here the labels may call for compression
 _VERY_SKEWED = 100.0  # and from here they must speak against it
 _LEAST_VALUES = 20  # distinct ones, to tell a heavy tail from a few levels
 _SIGNIFICANT = 2.0  # standard errors by which a map must beat the preferred one
+_LEAST_GAIN = 0.1  # and the share of the error that it must save
+_RESOLUTION = 1e-4  # a polynomial could magnify finer detail than this, but training would not
 _DEGREE = 4  # of the trial polynomials, which bend about as much as a coarse spline
 _MOST_BACKFITTED = 200  # columns; wider tables leave their ordinary columns in the labels
 _LEAST_SPARE = 1e-3  # bounds the held-out error of a row that alone fixes part of a polynomial
@@ -228,7 +230,7 @@ def _basis(values: Tensor, roots: Tensor) -> Tensor:
     centred = centred / centred.abs().max().clamp(min=torch.finfo(values.dtype).tiny)
     powers = roots * centred[:, None] ** torch.arange(_DEGREE + 1)
     vectors, sizes, _ = torch.linalg.svd(powers, full_matrices=False)
-    return vectors[:, sizes > 1e-10 * sizes[0]]
+    return vectors[:, sizes > _RESOLUTION * sizes[0]]
 
 
 def _held_out_errors(basis: Tensor, targets: Tensor) -> Tensor:
@@ -241,6 +243,7 @@ def _best_trial(errors: Tensor) -> int:
     """Of `(trials, rows)` errors, the lowest that is clearly below the first trial's, else 0."""
     gains = errors[0] - errors
     clear = gains.mean(1) > _SIGNIFICANT * gains.std(1) / math.sqrt(errors.shape[1])
+    clear &= gains.mean(1) > _LEAST_GAIN * errors[0].mean()
     return int(gains.mean(1).where(clear, 0).argmax())
 
 

@@ -95,8 +95,7 @@ class Network(SavedModel, ScaledLayer):
             self, self.out_features, dataset, labels, sample_weight, loss_fn, steps
         )
         opt = optimiser_name(opt, ("auto", "Adam", "LBFGS"))
-        rows = len(task.loss.data.train.x)
-        plan = make_plan(self, rows, opt, steps, lr, batch, weight_decay, task.stream)
+        plan = make_plan(self, task.loss, opt, steps, lr, batch, weight_decay, task.stream)
         reporting, generator = Reporting(metrics, progress), training.fit_generator(self)
         is_small = training.has_small_steps(self, plan)
         with training.on_quickest_device(self, task.loss, reporting, is_small) as loss:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kan_kernels.bases.options import compute_dtype
 from kan_kernels.data.archive import Header
 from kan_kernels.data.datasets import Data, Split
 from kan_kernels.data.kmeans import rows_for_centres
@@ -18,7 +19,7 @@ from kan_kernels.data.tables import Table
 from kan_kernels.layers.base import Device, Generator, new_linear, reset_linear
 from kan_kernels.layers.rbf import FusedRBFLayer
 from kan_kernels.models.network import Network, drawing_device
-from kan_kernels.optim.loop import History, Reporting, Step
+from kan_kernels.optim.loop import History, Reporting, Step, outputs_of
 from kan_kernels.optim.losses import Loss
 from kan_kernels.workflow import training
 from kan_kernels.workflow.storage import DTYPES
@@ -26,6 +27,11 @@ from kan_kernels.workflow.storage import DTYPES
 CONNECTIONS = ("plain", "residual", "dense")
 MAX_SOLVED_CENTRES = 20_000  # the classic fit's two matrices then take 6.4 GB
 _PAIRS_AT_ONCE = 1 << 22
+_SHEET_ROWS = 256  # random inputs that show where a new network's hidden values lie
+_LARGEST_SPREAD = 1.1  # of those inputs, so that standard-normal ones are well among them
+_NARROWEST = 0.1  # a deeper unit's squared width, as a share of the widest one's
+_LEAST_VARIANCE = 1e-6
+_FACTORS = [2 ** (step / 4) for step in range(25)]  # tried between class scores and logits
 
 
 class MRBFN(Network):
@@ -133,16 +139,28 @@ class MRBFN(Network):
 
     @torch.no_grad()
     def _start_deeper_layers(self, generator: Generator) -> None:
-        """A deeper layer's inputs lie on a thin sheet, which standard-normal centres would miss."""
-        like = self.read_out.weight
-        if len(self.layers) == 1 or like.is_meta:
+        """Put the deeper layers' centres near what inputs of any size up to normal ones become.
+
+        Such values lie on a thin sheet that standard-normal centres would miss. The widths vary:
+        wide units answer wherever on the sheet the data falls, and narrow ones amplify its detail.
+        """
+        weight = self.read_out.weight
+        if len(self.layers) == 1 or weight.is_meta:
             return
-        x = like.new_empty(max(64, *self.width[2:-1]), self.in_features).normal_(
-            generator=generator
-        )
-        for layer, rows in itertools.islice(self._layer_inputs(x), 1, None):
-            layer.centres.copy_(rows[: layer.out_features])
-            layer.log_sigmas.copy_(rows.float().var(0).sum().clamp(min=1e-6).log())
+
+        def empty(*shape: int) -> Tensor:
+            return weight.new_empty(shape, dtype=compute_dtype(weight.dtype))
+
+        count = max(_SHEET_ROWS, *self.width[2:-1])
+        sizes = empty(count, 1).uniform_(0, _LARGEST_SPREAD, generator=generator)
+        x = sizes * empty(count, self.in_features).normal_(generator=generator)
+        for layer, rows in itertools.islice(self._layer_inputs(x.to(weight)), 1, None):
+            shares = _NARROWEST ** empty(layer.out_features, 1).uniform_(generator=generator)
+            variances = shares * rows.to(shares).var(0).sum().clamp(min=_LEAST_VARIANCE)
+            # Off the sheet, each centre has a slope in a direction of its own.
+            directions = F.normalize(empty(*layer.centres.shape).normal_(generator=generator))
+            layer.centres.copy_(rows[: layer.out_features] + variances.sqrt() * directions)
+            layer.log_sigmas.view(layer.out_features, -1).copy_((2 * variances).log())
 
     def _layer_inputs(self, x: Tensor) -> Iterator[tuple[FusedRBFLayer, Tensor]]:
         """Each layer with its inputs. Changes to a layer reach the inputs of the later ones."""
@@ -241,3 +259,17 @@ class RBFN(MRBFN):
         solution = right.cholesky_solve(torch.linalg.cholesky(gram))
         self.read_out.weight.copy_(solution[:count].T)
         self.read_out.bias.copy_(solution[count])
+        if loss.kind == "classes":
+            self._sharpen(loss)
+
+    def _sharpen(self, loss: Loss) -> None:
+        """Scale least-squares scores, which lie near 0 and 1, into logits. The classes stay."""
+        train = loss.data.train
+        x, labels, weights = train.rows(bounded_rows(train.x))
+        # As in Platt's scaling, softened labels keep the factor finite if no row is wrong.
+        doubt = self.out_features / (len(x) + self.out_features)
+        labels = (1 - doubt) * loss.dense_labels(labels) + doubt / self.out_features
+        scores = outputs_of(self, x)
+        losses = torch.stack([loss(factor * scores, labels, weights) for factor in _FACTORS])
+        for weight in self.read_out.parameters():
+            weight.mul_(_FACTORS[int(losses.argmin())])

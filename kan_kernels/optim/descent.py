@@ -50,7 +50,7 @@ class Plan:
 
 def make_plan(
     module: nn.Module,
-    rows: int,
+    loss: Loss,
     opt: str,
     steps: int | None,
     lr: float | None,
@@ -59,6 +59,7 @@ def make_plan(
     stream: Stream | None = None,
 ) -> Plan:
     """Check the options. `opt` is "auto" here only if Levenberg-Marquardt is no choice."""
+    rows = len(loss.data.train.x)
     size = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
     if not size:
         raise ValueError("the model has no parameter that requires a gradient")
@@ -73,7 +74,9 @@ def make_plan(
     stops_early = opt == "auto" and steps is None and stream is None
     if opt == "auto":
         full_batch = rows * size <= _LBFGS_WORK and batch in (None, rows)
-        opt = "LBFGS" if full_batch and stream is None and not weight_decay else "Adam"
+        # L-BFGS is the more precise, which is of no use to a classifier that stops early.
+        needs_adam = stream is not None or weight_decay or (stops_early and loss.kind == "classes")
+        opt = "LBFGS" if full_batch and not needs_adam else "Adam"
     batch = batch or (min(rows, _BATCH) if opt == "Adam" else rows)
     iterations = _SHORT_ITERATIONS if stops_early else _ITERATIONS
     if steps is None:

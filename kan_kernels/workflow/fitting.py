@@ -110,7 +110,7 @@ def fit(
     rows = len(task.loss.data.train.x)
     sparsity = Sparsity(lamb, lamb_l1, lamb_entropy, lamb_coef, lamb_coefdiff)
     opt = _choose(stack, task, sparsity, opt, lr, batch, weight_decay)
-    plan = make_plan(stack, rows, opt, steps, lr, batch, weight_decay, task.stream)
+    plan = make_plan(stack, task.loss, opt, steps, lr, batch, weight_decay, task.stream)
     plan.stops_early &= not lamb  # stopping early would leave the network dense
     stop = plan.steps // 2 + 1 if stop_grid_update_step is None else stop_grid_update_step
     settings = _Settings(
