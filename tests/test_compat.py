@@ -100,3 +100,32 @@ def test_no_other_module_names_a_private_part_of_torch():
     own -= {*dir(torch.nn.Module()), *dir(torch.Tensor)}
     found = {str(path.relative_to(root)): list(private_uses(tree)) for path, tree in trees.items()}
     assert {path: names for path, names in found.items() if names} == {}
+
+
+def test_a_converted_module_chooses_its_buffers_dtypes():
+    class Exact(compat.ConvertedModule):
+        def buffer_dtypes(self, buffers, dtype):
+            return [torch.float64] * len(buffers)
+
+    module = Exact()
+    module.register_buffer("third", torch.tensor(1 / 3, dtype=torch.float64))
+    module.linear = torch.nn.Linear(1, 1)
+    torch.nn.Sequential(module).half()
+    assert (module.third.item(), module.linear.weight.dtype) == (1 / 3, torch.float16)
+
+
+def test_hooks_are_seen():
+    for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+        module = torch.nn.Identity()
+        assert not (compat.has_own_hooks(module) or compat.has_global_hooks())
+        with getattr(torch.nn.modules.module, f"register_module_{kind}_hook")(print):
+            assert compat.has_global_hooks()
+        getattr(module, f"register_{kind}_hook")(print)
+        assert compat.has_own_hooks(module)
+
+
+def test_own_parameters_follow_the_module():
+    linear = torch.nn.Linear(1, 1)
+    table = compat.own_parameters(linear)
+    linear.weight = torch.nn.Parameter(torch.ones(1, 1))
+    assert table["weight"] is linear.weight

@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_FACTS = ("feature_names", "target_names", "seed", "fit_count", "is_fitted")
+_FACTS = ("feature_names", "target_names", "fit_count", "is_fitted")
 _ROWS_AT_ONCE = 1 << 12  # bounds the memory that `predict` needs for hidden values
 
 
 class Model(StatefulModule):
-    """A network that `fit` can train. These attributes travel in its `state_dict`.
+    """A network that `fit` can train. All but `seed` travel in its `state_dict`.
 
     Attributes:
         feature_names: the columns of the data frame that it was fitted to, or None.
@@ -79,7 +79,7 @@ class Model(StatefulModule):
 
     def infer_facts(self, tensors: Tensors) -> Facts:
         facts = super().infer_facts(tensors)
-        if any(name.endswith("input_scale") for name in tensors):
+        if any(name.endswith("input_scale") and not tensors[name].is_meta for name in tensors):
             facts["is_fitted"] = has_units(tensors)
         return facts
 

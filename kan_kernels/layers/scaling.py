@@ -63,7 +63,9 @@ class ScaledLayer(FusedLayer):
 
     def set_units(self, units: Units) -> None:
         """Copy these in. The function of x changes."""
-        self._store_units(units.shift, units.scale)
+        self._make_room(units.shift, units.scale)
+        self.input_shift.copy_(units.shift)
+        self.input_scale.copy_(units.scale)
         warp = units.warp
         self.input_warp = warp and self._new_warp(warp, bool(warp.compressed.any()))
 
@@ -102,8 +104,8 @@ class ScaledLayer(FusedLayer):
 
     def restore(self, facts: Facts, tensors: Tensors) -> None:
         super().restore(facts, tensors)
-        if all(name in tensors for name in _UNITS) and not self.input_shift.is_meta:
-            self._store_units(*(tensors[name] for name in _UNITS))
+        if all(name in tensors for name in _UNITS):
+            self._make_room(*(tensors[name] for name in _UNITS))
         if facts["warp"] is None:
             self.input_warp = None
         elif self.input_warp is None:
@@ -126,9 +128,10 @@ class ScaledLayer(FusedLayer):
         dtype = torch.promote_types(self.weight_dtype, torch.float32)
         return InputWarp(warp, self.input_shift.new_empty(0, dtype=dtype), compresses)
 
-    @torch.no_grad()
-    def _store_units(self, shift: Tensor, scale: Tensor) -> None:
-        values = dict(zip(_UNITS, (shift, scale), strict=True))
-        dtypes = self.buffer_dtypes(values, self.weight_dtype)
-        for (name, value), dtype in zip(values.items(), dtypes, strict=True):
-            setattr(self, name, getattr(self, name).to(dtype).copy_(value))
+    def _make_room(self, shift: Tensor, scale: Tensor) -> None:
+        """Give the units' buffers a dtype that can hold these values."""
+        dtypes = self.buffer_dtypes(
+            dict(zip(_UNITS, (shift, scale), strict=True)), self.weight_dtype
+        )
+        for name, dtype in zip(_UNITS, dtypes, strict=True):
+            setattr(self, name, getattr(self, name).to(dtype))

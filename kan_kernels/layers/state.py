@@ -96,7 +96,7 @@ class StatefulModule(GridModule):
         return {name: _describe(getattr(self, name)) for name in self.options}
 
     def _checked_facts(self, tensors: Tensors, prefix: str) -> Facts:
-        if RECORD_KEY not in tensors:
+        if RECORD_KEY not in tensors or tensors[RECORD_KEY].is_meta:
             return self.infer_facts(tensors)
         try:
             # Averaging or casting a whole state dict turns the bytes into floats.

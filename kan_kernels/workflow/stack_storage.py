@@ -58,7 +58,7 @@ def empty_blocks(header: Header, tensors: dict[str, Tensor]) -> list[KANBlock]:
 
 def upgrade_version_1(stack: KANStack, header: Header, tensors: dict[str, Tensor]) -> None:
     """Add to `tensors` the records of the facts that version 1 kept in its header."""
-    shared = ("in_features", "input_id", "feature_names", "seed", "fit_count")
+    shared = ("in_features", "input_id", "feature_names", "fit_count")
     facts = stack.facts() | {name: header[name] for name in shared}
     tensors[RECORD_KEY] = stack.record(facts | {"is_fitted": not header["untrained"]})
     for level, (block, layer) in enumerate(zip(stack.blocks, header["layers"], strict=True)):

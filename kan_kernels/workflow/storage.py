@@ -51,7 +51,7 @@ class SavedModel(Model):
         """
         frozen = [name for name, weight in self.named_parameters() if not weight.requires_grad]
         header = {"format": _PREFIX + self.kind, "version": VERSION, **self.architecture()}
-        header |= {"frozen": frozen, "training": self.training}
+        header |= {"seed": self.seed, "frozen": frozen, "training": self.training}
         tensors = {name: value.cpu() for name, value in self.state_dict().items()}
         try:
             if _modules(self._restore(header, dict(tensors))) != _modules(self):
@@ -94,6 +94,7 @@ class SavedModel(Model):
     def _restore(cls: type[Saved], header: Header, tensors: dict[str, Tensor]) -> Saved:
         model = cls.from_architecture(header, tensors)
         model.load_state_dict(tensors)
+        model.seed = int(header["seed"])
         for name in header["frozen"]:
             model.get_parameter(name).requires_grad_(False)
         return model.train(header["training"])

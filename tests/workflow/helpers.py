@@ -2,9 +2,13 @@ import copy
 import functools
 import math
 
+import numpy as np
+import pytest
 import torch
 
+from kan_kernels.models.fastkan import FastKAN
 from kan_kernels.models.kan import KAN
+from kan_kernels.models.rbf import MRBFN, RBFN
 from kan_kernels.workflow.data import create_dataset
 
 QUIET = {"progress": False}
@@ -51,3 +55,30 @@ def _fitted_exp_sin():
 
 def fitted_exp_sin():
     return copy.deepcopy(_fitted_exp_sin())
+
+
+NETWORKS = {
+    "KAN": lambda inputs, seed=0: KAN([inputs, 2, 1], 4, seed=seed),
+    "FastKAN": lambda inputs, seed=0: FastKAN([inputs, 3, 1], seed=seed, layernorm=False),
+    "RBFN": lambda inputs, seed=0: RBFN([inputs, 40, 1], seed=seed),
+    "MRBFN": lambda inputs, seed=0: MRBFN([inputs, 16, 8, 1], seed=seed),
+}
+each_network = pytest.mark.parametrize("build", NETWORKS.values(), ids=NETWORKS)
+
+
+def quick_fit(model, x, y, **options):
+    """The model after its default kind of fit, cut short."""
+    short = {KAN: {"restarts": 1, "steps": 15}, RBFN: {}}.get(type(model), {"steps": 4})
+    model.fit(x, y, **short | options, **QUIET)
+    return model
+
+
+def table(rows=300, seed=0):
+    """Two tame columns, and smooth labels."""
+    x = np.random.default_rng(seed).uniform(-1, 1, (rows, 2))
+    return x, np.cos(2 * x[:, 0]) + x[:, 1]
+
+
+def unexplained(model, x, y):
+    """The share of the labels' variance that the predictions miss."""
+    return np.mean((model.predict(x)[:, 0] - y) ** 2) / np.var(y)
