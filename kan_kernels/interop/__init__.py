@@ -1,5 +1,6 @@
 """Other libraries' models, as this one's."""
 
+from kan_kernels.interop.huggingface import from_pretrained
 from kan_kernels.interop.pykan import from_pykan
 from kan_kernels.interop.state_dicts import (
     from_chebykan,
@@ -16,6 +17,7 @@ __all__ = [
     "from_torch_conv_kan",
     "from_efficient_kan",
     "from_fastkan",
+    "from_pretrained",
     "from_pykan",
     "from_sklearn",
 ]

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from kan_kernels.compat import has_own_hooks
-from kan_kernels.layers.base import NoWeight
 from kan_kernels.layers.conv import FusedKANConv1d, FusedKANConv2d, FusedKANConv3d
+from kan_kernels.layers.huggingface import as_linear, conv1d_classes, is_from_transformers, stand_in
 from kan_kernels.layers.kan import FusedKANLayer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,13 +26,23 @@ _WEIGHT_READERS = ("MultiheadAttention", "LinearCrossEntropyLoss")
 def replace_linear(model: Model, where: Where = None, **options: Any) -> Model:
     """Replace `nn.Linear` layers in place with `FusedKANLayer.from_linear(linear, **options)`.
 
-    `where` selects them: a pattern for the dotted name such as `"*.mlp.*"`, a list of those, or a
-    function of the name and the layer. A selected layer whose behaviour could not be kept stays as
-    it is, and a warning says why. Build the optimiser afterwards. Returns `model`.
+    GPT-2's `Conv1D` counts as a linear layer too. A selected layer whose behaviour could not be
+    kept stays as it is, and a warning says why. Build the optimiser afterwards.
+
+    Args:
+        model: any module. It is also what is returned.
+        where: a pattern for the dotted name such as `"*.mlp.*"`, a list of those, or a function of
+            the name and the layer. The default is all of them.
+        options: `FusedKANLayer`'s, such as `grid_size` and `grid_range`.
+
+    Example:
+        >>> kk.replace_linear(nn.Sequential(nn.Linear(3, 4)), grid_size=8)[0].grid_size
+        8
     """
     if isinstance(model, nn.Linear):
         raise TypeError("model is itself an nn.Linear: use FusedKANLayer.from_linear")
-    _replace("replace_linear", model, where, {nn.Linear: FusedKANLayer.from_linear}, options)
+    kinds = {nn.Linear: FusedKANLayer.from_linear, **dict.fromkeys(conv1d_classes(), _from_conv1d)}
+    _replace("replace_linear", model, where, kinds, options)
     return model
 
 
@@ -60,6 +70,10 @@ def replace_conv(model: Model, where: Where = None, **options: Any) -> Model:
     return model
 
 
+def _from_conv1d(conv1d: nn.Module, **options: Any) -> FusedKANLayer:
+    return FusedKANLayer.from_linear(as_linear(conv1d), **options)
+
+
 def _replace(
     caller: str,
     model: nn.Module,
@@ -78,7 +92,7 @@ def _replace(
 
     selected = [old for old in names if any(_selects(where, name, old) for name in names[old])]
     if where is not None and not selected:
-        wanted = " or ".join(f"nn.{kind.__name__}" for kind in kinds)
+        wanted = " or ".join(f"nn.{kind.__name__}" for kind in kinds if kind in vars(nn).values())
         raise ValueError(f"where={where!r} selects no {wanted} of the model")
     layers, kept = {}, []
     for old in selected:  # build them all first, so that an error changes nothing
@@ -97,8 +111,9 @@ def _replace(
     if kept:
         warnings.warn(f"{caller} kept {', '.join(kept)}", stacklevel=3)
 
+    guard = is_from_transformers(model)
     for old, layer in layers.items():
-        vars(layer)["weight"] = NoWeight(layer)
+        stand_in(layer, guard)
         for name in names[old]:
             model.set_submodule(name, layer)
 

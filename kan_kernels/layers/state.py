@@ -98,12 +98,7 @@ class StatefulModule(GridModule):
     def _checked_facts(self, tensors: Tensors, prefix: str) -> Facts:
         if RECORD_KEY not in tensors or tensors[RECORD_KEY].is_meta:
             return self.infer_facts(tensors)
-        try:
-            # Averaging or casting a whole state dict turns the bytes into floats.
-            record = json.loads(bytes(round(byte) for byte in tensors[RECORD_KEY].tolist()))
-            saved, facts = dict(record["options"]), dict(record["facts"])
-        except (ValueError, TypeError, KeyError) as error:
-            raise RuntimeError(f"{prefix}{RECORD_KEY} is damaged: {error!r}") from None
+        saved, facts = read_record(tensors[RECORD_KEY], prefix)
         own, kind = self._described_options(), type(self).__name__
         for name in sorted(saved.keys() | own.keys()):
             if not _same(saved.get(name), own.get(name)):
@@ -120,6 +115,16 @@ class StatefulModule(GridModule):
 
 class ResizableModule(GridModule):
     """A part whose tensors its parent's `restore` resizes, and whose shapes that parent checks."""
+
+
+def read_record(entry: Tensor, prefix: str = "") -> tuple[dict[str, Any], Facts]:
+    """The options and the facts in a state dict's entry."""
+    try:
+        # Averaging or casting a whole state dict turns the bytes into floats.
+        record = json.loads(bytes(round(byte) for byte in entry.tolist()))
+        return dict(record["options"]), dict(record["facts"])
+    except (ValueError, TypeError, KeyError) as error:
+        raise RuntimeError(f"{prefix}{RECORD_KEY} is damaged: {error!r}") from None
 
 
 def fingerprint(function: Callable[[Tensor], Tensor]) -> list[float]:
