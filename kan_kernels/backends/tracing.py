@@ -48,6 +48,10 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
     return not (is_observed() or has_torch_function(tensors) or is_tracing())
 
 
+def is_exporting_onnx() -> bool:
+    return (is_compiling() or is_tracing()) and torch.onnx.is_in_onnx_export()
+
+
 def needs_plain_torch(knots: Tensor | None) -> str | None:
     """Why no fused kernel can give the right answer here, if none can."""
     if knots is not None and knots.requires_grad and torch.is_grad_enabled():

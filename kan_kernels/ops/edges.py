@@ -20,6 +20,8 @@ from kan_kernels.backends.interface import (
     Tensors,
 )
 from kan_kernels.backends.reference import edges as reference_edges
+from kan_kernels.backends.reference import piecewise
+from kan_kernels.backends.tracing import is_exporting_onnx
 from kan_kernels.bases.options import EdgeOptions
 from kan_kernels.bases.registry import FUSED_BASES
 from kan_kernels.ops.checks import check_edges, check_tensor
@@ -123,7 +125,10 @@ class EdgesOp(EdgeRules[EdgeOptions]):
         return Layout((z.x.shape[0], z.coefficients.shape[2]), z.coefficients.dtype)
 
     def reference(self, options: EdgeOptions, inputs: Tensors) -> Tensor:
-        return reference_edges.forward(options, *EdgeInputs._make(inputs))
+        z = EdgeInputs._make(inputs)
+        if is_exporting_onnx() and piecewise.suits(options, z):
+            return piecewise.forward(options, z)
+        return reference_edges.forward(options, *z)
 
     def multiply_adds(self, options: EdgeOptions, inputs: Tensors) -> int:
         z = EdgeInputs._make(inputs)

@@ -9,6 +9,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import kan_kernels as kk
 from kan_kernels.backends.geometry import Geometry, conv_options
+from kan_kernels.backends.interface import EdgeInputs
+from kan_kernels.backends.reference import piecewise
+from kan_kernels.bases.bspline import basis_kind
 from kan_kernels.bases.options import GAUSSIAN, LINEAR_SPLINE, EdgeOptions
 from tests.cases import make_inputs
 from tests.drop_in.layers import LAYERS, gradients, lively
@@ -104,6 +107,27 @@ def test_onnx_export_uses_standard_operators(tmp_path):
     assert {node.domain for node in program.model_proto.graph.node} == {""}
     session, x = onnxruntime.InferenceSession(path), 2 * torch.randn(40, 6)
     (y,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    assert_close(torch.from_numpy(y), model(x))
+
+
+@pytest.mark.parametrize("outside", ["linear", "taper"])
+@pytest.mark.parametrize("degree", [1, 3, 5])
+@pytest.mark.parametrize(("grid", "spacing"), [(1, "even"), (7, "repeated"), (200, "uneven")])
+def test_the_polynomials_that_onnx_gets_equal_the_splines(grid, spacing, degree, outside):
+    x, knots, *weights = make_inputs(300, 3, 4, grid, degree, spacing, torch.float64)
+    x, knots = (torch.cat([x, 1e6 * x[:5], knots.T]) + 1000, knots + 1000)
+    inputs = EdgeInputs(x, None, knots, *weights)
+    found = piecewise.forward(EdgeOptions(basis_kind(outside), degree), inputs)
+    torch.testing.assert_close(found, kk.functional.kan_linear(x, knots, *weights, outside=outside))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_the_older_onnx_exporter_and_a_wide_layer(tmp_path):
+    model = lively(nn.Sequential(kk.FusedKANLayer(3, 40), kk.FusedKANLayer(40, 2, outside="taper")))
+    path, x = tmp_path / "model.onnx", torch.randn(11, 3)
+    batch = {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
+    torch.onnx.export(model, (x[:5],), path, dynamo=False, **batch)
+    (y,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
     assert_close(torch.from_numpy(y), model(x))
 
 
