@@ -15,8 +15,6 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, OptionError
 
 FLAGS = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-fno-wrapv", "-ffp-contract=fast"]
-# torch's Linux builds use GNU OpenMP too, so both share one pool of threads.
-OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}  # SSE2, or NEON on Arm
 if platform.machine() in ("x86_64", "AMD64"):
@@ -59,14 +57,13 @@ def gpu_targets() -> str:
     return f"-gencode=arch=compute_{numbers[0]},code=[{','.join(codes)}]"
 
 
-def native_module(name: str, folder: str, flags: list[str], link: list[str]) -> Extension:
+def native_module(name: str, folder: str, flags: list[str]) -> Extension:
     return Extension(
         f"kan_kernels.{name}",
         ["csrc/binding.cpp", *sorted(glob(f"csrc/{folder}/*.c*"))],
         depends=sorted(glob("csrc/*.h") + glob("csrc/basis/*.h") + glob(f"csrc/{folder}/*.h")),
         define_macros=[("KAN_MODULE", name), ("Py_LIMITED_API", "0x030A0000")],
         extra_compile_args=FLAGS + flags,
-        extra_link_args=link,
         py_limited_api=True,
         language="c++",
     )
@@ -74,12 +71,9 @@ def native_module(name: str, folder: str, flags: list[str], link: list[str]) -> 
 
 NVCC = find_nvcc()
 # One module per instruction set: nothing compiled for one can be linked into another.
-MODULES = [
-    native_module(f"_cpu_{name}", "cpu", flags + OPENMP, OPENMP)
-    for name, flags in INSTRUCTION_SETS.items()
-]
+MODULES = [native_module(f"_cpu_{name}", "cpu", flags) for name, flags in INSTRUCTION_SETS.items()]
 if NVCC:
-    MODULES.append(native_module("_cuda", "cuda", [], []))
+    MODULES.append(native_module("_cuda", "cuda", []))
 
 
 class BuildKernels(build_ext):

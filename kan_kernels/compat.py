@@ -3,6 +3,7 @@
 `tests/test_compat.py` tests each one by itself, and that no other module names any.
 """
 
+import ctypes
 from collections.abc import Callable
 from typing import Literal, TypeVar
 
@@ -58,6 +59,13 @@ def running_node_number() -> int | None:
     """The number of the node whose backward pass this thread is running, if it is running one."""
     node: Node | None = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def stable_function_address(name: str) -> int:
+    """Where a function of torch's stable C interface lies, in the libraries that it has loaded."""
+    address = ctypes.cast(ctypes.CDLL(torch._C.__file__)[name], ctypes.c_void_p).value
+    assert address is not None
+    return address
 
 
 class ConvertedModule(nn.Module):

@@ -1,6 +1,8 @@
 """Each private name of torch still means what `compat.py` takes it to mean."""
 
 import ast
+import ctypes
+import threading
 from pathlib import Path
 
 import torch
@@ -70,6 +72,21 @@ def test_node_numbers():
     y.grad_fn.register_prehook(lambda _: running.append(compat.running_node_number()))
     y.backward()
     assert running == [number] and compat.running_node_number() is None
+
+
+def test_torchs_parallel_for_covers_a_range_on_its_threads():
+    body = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, body, ctypes.c_void_p)
+    parallel_for = signature(compat.stable_function_address("torch_parallel_for"))
+    calls, before = [], torch.get_num_threads()
+    record = body(lambda begin, end, _: calls.append((begin, end, threading.get_ident())))
+    torch.set_num_threads(2)
+    try:
+        assert parallel_for(0, 2, 1, record, None) == 0
+    finally:
+        torch.set_num_threads(before)
+    *ranges, threads = zip(*sorted(calls), strict=True)
+    assert ranges == [(0, 1), (1, 2)] and len(set(threads)) == 2
 
 
 def test_no_other_module_names_a_private_part_of_torch():

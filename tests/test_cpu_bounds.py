@@ -38,6 +38,7 @@ def sanitized_module(monkeypatch):
         spec = importlib.util.spec_from_file_location("sanitized", path)
         monkeypatch.setattr(native, "module", importlib.util.module_from_spec(spec))
         spec.loader.exec_module(native.module)
+        native.with_torchs_threads(native.module)
 
 
 def spoil(tensor):
@@ -121,7 +122,7 @@ def test_rbf_kernels(batch, in_features, centres, dtype, per_input, frozen_x):
 def test_under_address_sanitizer(flags, tmp_path, monkeypatch):
     library, include = tmp_path / "sanitized.so", sysconfig.get_path("include")
     subprocess.run(
-        ["g++", "-std=c++17", "-Og", "-fsanitize=address", "-fopenmp", "-shared", "-fPIC", *flags]
+        ["g++", "-std=c++17", "-Og", "-fsanitize=address", "-shared", "-fPIC", *flags]
         + ["-fvisibility=hidden", "-DKAN_MODULE=sanitized", f"-I{include}", "-o", library]
         + [ROOT / "csrc/binding.cpp", *(ROOT / "csrc/cpu").glob("*.cpp")],
         check=True,

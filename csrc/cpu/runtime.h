@@ -96,9 +96,15 @@ inline int64_t tasks_each(int64_t threads, int64_t size, int64_t least) {
   return threads == 1 ? 1 : max(1, min(size / least, 8));
 }
 
+// `torch_parallel_for` of torch's stable C interface. Python supplies it, so the kernels share
+// torch's own threads on every platform, and the build needs neither torch nor OpenMP.
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
+                                void (*body)(int64_t begin, int64_t end, void* context),
+                                void* context);
+inline ParallelFor parallel_for = nullptr;
+
 // Runs body(0) .. body(tasks - 1). Each thread starts on a stretch of its own, which keeps rows on
-// one core from layer to layer, and then takes what slower ones have left. The team is always
-// torch's whole one, since OpenMP ends the threads that a smaller team leaves out.
+// one core from layer to layer, and then takes what slower ones have left.
 template <class Body>
 void run_tasks(int64_t tasks, int64_t threads, Body body) {
   if (tasks == 1) return body(0);
@@ -113,13 +119,17 @@ void run_tasks(int64_t tasks, int64_t threads, Body body) {
     }
     return true;
   };
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int64_t thread = 0; thread < threads; ++thread) {
-    const Range own = Range{0, tasks}.part(thread, threads);
+  auto work = [&](int64_t first, int64_t last) {
+    const Range all{0, tasks};
+    const Range own{all.part(first, threads).begin, all.part(last - 1, threads).end};
     for (int64_t task = own.begin; task < own.end; ++task) take(task);
     for (int64_t back = 1; tasks > threads && back < tasks; ++back)
       take((own.begin + tasks - back) % tasks);
-  }
+  };
+  const auto call = [](int64_t first, int64_t last, void* context) {
+    (*static_cast<decltype(work)*>(context))(first, last);
+  };
+  if (parallel_for(0, threads, 1, call, &work)) throw std::bad_alloc();
   if (out_of_memory) throw std::bad_alloc();
 }
 

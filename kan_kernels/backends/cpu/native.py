@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kan_kernels.backends.cpu import ABSENCE
+from kan_kernels.compat import stable_function_address
 
 Kernel = Callable[..., None]  # a function of the module; csrc/binding.h describes its arguments
 
@@ -20,7 +21,12 @@ def instruction_sets() -> tuple[str, ...]:
 
 
 def load(instruction_set: str) -> ModuleType:
-    return importlib.import_module(f"kan_kernels._cpu_{instruction_set}")
+    return with_torchs_threads(importlib.import_module(f"kan_kernels._cpu_{instruction_set}"))
+
+
+def with_torchs_threads(module: ModuleType) -> ModuleType:
+    module.use_thread_pool(0, stable_function_address("torch_parallel_for"))
+    return module
 
 
 module: Any = None if ABSENCE else load(instruction_sets()[-1])
