@@ -14,6 +14,8 @@ from kan_kernels.backends.interface import Options, Tensors
 from kan_kernels.backends.problems import Sizes, example
 from kan_kernels.backends.registry import refusal
 from kan_kernels.bases.options import (
+    CHEBYSHEV,
+    FOURIER,
     GAUSSIAN,
     LINEAR_SPLINE,
     TAPERED_SPLINE,
@@ -38,6 +40,7 @@ class Case:
     knot_count: int = 0
     per_dimension_sigma: bool = False
     order: int = 1  # of the highest derivative that is compared
+    even_knots: bool = False
 
     def inputs(self, dtype: torch.dtype, device: str) -> Tensors:
         """The op's arguments, with the same values on every device."""
@@ -48,7 +51,8 @@ class Case:
             return None if name == "factor" else value.to(device, dtype).requires_grad_()
 
         sizes = Sizes(*self.shape, self.knot_count, self.per_dimension_sigma)
-        return [argument(*each) for each in example(self.op.name, self.options, sizes).items()]
+        values = example(self.op.name, self.options, sizes, self.even_knots)
+        return [argument(*each) for each in values.items()]
 
     def refusal(self, backend: str, inputs: Tensors) -> str | None:
         x, weights = inputs[0], self.op.check(self.options, inputs)
@@ -68,8 +72,11 @@ CUBIC = EdgeOptions(LINEAR_SPLINE, 3)
 CASES = (
     Case("narrow spline layer", edges, CUBIC, (300, 3, 5), 12, order=2),
     Case("wide spline layer", edges, CUBIC, (150, 20, 72), 12),
+    Case("spline layer on even knots", edges, CUBIC, (150, 20, 72), 12, even_knots=True),
     Case("fine tapered quintic layer", edges, EdgeOptions(TAPERED_SPLINE, 5), (270, 3, 24), 51),
     Case("Gaussian layer", edges, EdgeOptions(GAUSSIAN, 0), (100, 6, 20), 16),
+    Case("Chebyshev layer", edges, EdgeOptions(CHEBYSHEV, 6), (100, 6, 20), 1, order=2),
+    Case("Fourier layer", edges, EdgeOptions(FOURIER, 5), (100, 6, 20), 1),
     Case("spline basis", basis, EdgeOptions(TAPERED_SPLINE, 3), (100, 7, 0), 12, order=2),
     Case("edge sums", edge_sums, CUBIC, (300, 3, 5), 12),
     Case("narrow RBF layer", rbf, RbfOptions(0), (100, 3, 40)),

@@ -19,6 +19,7 @@ from kan_kernels.backends.problems import Sizes, example, shapes
 from kan_kernels.backends.reference.derivatives import exact_results
 from kan_kernels.backends.registry import kernels
 from kan_kernels.backends.tracing import is_capturing
+from kan_kernels.bases.bspline import BSpline
 from kan_kernels.bases.options import EdgeOptions
 
 # The least sizes that span two tiles each way, so that every loop repeats.
@@ -63,12 +64,19 @@ def _configuration(name: str) -> Callable[[str, Options, Tensors], Hashable]:
 
 
 def _check(name: str, call: KernelCall) -> str | None:
+    """A kernel may take a shortcut for even knots, so splines are tried on both kinds."""
+    sizes = _smallest_sizes(name, call)
+    is_spline = isinstance(call.options, EdgeOptions) and call.options.basis in BSpline.numbers
+    calls = (_small_call(call, sizes, even) for even in ((False, True) if is_spline else (False,)))
+    return next(filter(None, (_compare(name, small) for small in calls)), None)
+
+
+def _compare(name: str, call: KernelCall) -> str | None:
     direction = "forward" if call.grad is None else "backward"
     kernel = f"its {call.op} {direction} kernel for {call.weights.dtype}"
-    small = _small_call(name, call)
-    expected = exact_results(small)
+    expected = exact_results(call)
     try:
-        found = [each if each is None else each.cpu() for each in small.run(kernels(name, call.op))]
+        found = [each if each is None else each.cpu() for each in call.run(kernels(name, call.op))]
     except torch.OutOfMemoryError:  # that says nothing about the kernel
         raise
     except Exception as error:  # compilers and drivers raise all kinds
@@ -91,10 +99,9 @@ def _coarsest_dtype(call: KernelCall) -> torch.dtype:
     return torch.float16 if is_tf32 else dtype  # the two keep as many digits
 
 
-def _small_call(name: str, call: KernelCall) -> KernelCall:
-    """A call like this one, on seeded values, as small as its configuration allows."""
-    sizes = _smallest_sizes(name, call)
-    values = example(call.op, call.options, sizes).values()
+def _small_call(call: KernelCall, sizes: Sizes, even: bool) -> KernelCall:
+    """A call like this one, on seeded values of those sizes."""
+    values = example(call.op, call.options, sizes, even).values()
     inputs = [
         None if like is None else value.to(like)
         for value, like in zip(values, call.inputs, strict=False)

@@ -34,8 +34,11 @@ def shapes(op: str, options: Options, sizes: Sizes) -> dict[str, tuple[int, ...]
     return {"x": rows, **knots, **({} if op == "basis" else {**weights, "pivot": edges})}
 
 
-def example(op: str, options: Options, sizes: Sizes) -> dict[str, Tensor]:
-    """Every input of the op, in float64 on the CPU. A fifth of x lies outside any grid."""
+def example(op: str, options: Options, sizes: Sizes, even: bool = False) -> dict[str, Tensor]:
+    """Every input of the op, in float64 on the CPU. A fifth of x lies outside any grid.
+
+    A spline's knots are uneven, and different for each input, unless `even` is set.
+    """
     generator = torch.Generator().manual_seed(0)
     found = {
         name: torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
@@ -49,7 +52,7 @@ def example(op: str, options: Options, sizes: Sizes) -> dict[str, Tensor]:
     margin = options.degree if is_spline else 0
     intervals = max(sizes.knot_count - 1 - 2 * margin, 1)
     places = torch.arange(sizes.knot_count, device="cpu") - margin
-    jitter = found["knots"].tanh() * (0.3 if is_spline else 0)  # Gaussians must stay even
+    jitter = found["knots"].tanh() * (0.3 if is_spline and not even else 0)
     found["knots"] = 2 * (places + jitter) / intervals - 1
     if "coefficients" in found:
         found["coefficients"] /= intervals
