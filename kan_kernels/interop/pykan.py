@@ -2,14 +2,15 @@
 
 import os
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kan_kernels.data.archive import FilePath
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.library import LIBRARY, SYNONYMS, SymbolicFunction, find_function
 from kan_kernels.layers.symbolic import SymbolicEdge
@@ -20,19 +21,29 @@ _TRAINABLE = {"coefficients": "coef", "spline_scale": "scale_sp", "base_weight":
 
 
 def from_pykan(
-    model_or_checkpoint_path: Any, *, input_id: Any = None, in_features: int | None = None
+    model_or_checkpoint_path: nn.Module | FilePath,
+    *,
+    input_id: Iterable[int] | None = None,
+    in_features: int | None = None,
 ) -> KAN:
-    """The same function as a `KAN`, from a pykan model or the path given to its `saveckpt`.
+    """The same function as a `KAN`, from a pykan model or its checkpoint.
 
-    After `prune_input`, pykan does not record how wide x is, and its files do not record which
-    columns remain: give `in_features`, and for files `input_id`, to go on passing the full x.
+    Args:
+        model_or_checkpoint_path: a pykan 0.2.8 model, or the path given to its `saveckpt`.
+        input_id: the columns that remain after `prune_input`, which pykan's files do not record.
+        in_features: the width of x before `prune_input`, which pykan does not record at all.
+
+    Example:
+        >>> import kan  # doctest: +SKIP
+        >>> from_pykan(kan.KAN([2, 5, 1], auto_save=False)).width_in  # doctest: +SKIP
+        [2, 5, 1]
     """
     source = model_or_checkpoint_path
     if isinstance(source, str | os.PathLike):
         config, state = _read_files(Path(source))
     elif isinstance(source, nn.Module) and hasattr(source, "act_fun"):
         config, state = _read_live(source)
-        input_id = source.input_id if input_id is None else input_id
+        input_id = cast(Iterable[int], source.input_id) if input_id is None else input_id
     else:
         raise TypeError(
             f"from_pykan takes a pykan model or a checkpoint's path, got {type(source).__name__}"
@@ -177,7 +188,9 @@ def _copy_splines(block: KANBlock, state: dict[str, Tensor], level: int) -> None
     block.offset.copy_(state[f"node_bias_{level}"])
 
 
-def _copy_symbolic(block: KANBlock, state: dict[str, Tensor], level: int, names: Any) -> None:
+def _copy_symbolic(
+    block: KANBlock, state: dict[str, Tensor], level: int, names: list[list[str | SymbolicFunction]]
+) -> None:
     mask, affine = (state[f"symbolic_fun.{level}.{name}"] for name in ("mask", "affine"))
     scales = _factors(block, state, level) * state[f"subnode_scale_{level}"]
     entries = []

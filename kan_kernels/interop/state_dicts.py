@@ -19,7 +19,14 @@ def from_efficient_kan(
 ) -> FusedKANLayer | nn.Sequential:
     """A `FusedKANLayer` from a `KANLinear`'s state dict, or a sequence of them from a `KAN`'s.
 
-    A state dict does not record the base activation: pass it if it was not SiLU.
+    Args:
+        state_dict: from efficient-kan.
+        base_activation: what the layers used, which their state dict does not record.
+
+    Example:
+        >>> state = {"grid": torch.arange(12.0).repeat(3, 1), "base_weight": torch.rand(2, 3)}
+        >>> from_efficient_kan(state | {"spline_weight": torch.rand(2, 3, 8)}).grid_size
+        5
     """
 
     def convert(state: _State) -> FusedKANLayer:
@@ -51,7 +58,14 @@ def from_fastkan(
 ) -> FusedFastKANLayer | nn.Sequential:
     """A `FusedFastKANLayer` from a `FastKANLayer`'s state dict, or a sequence from a `FastKAN`'s.
 
-    A state dict does not record the base activation: pass it if it was not SiLU.
+    Args:
+        state_dict: from fast-kan.
+        base_activation: what the layers used, which their state dict does not record.
+
+    Example:
+        >>> state = {"rbf.grid": torch.arange(8.0), "spline_linear.weight": torch.rand(2, 24)}
+        >>> from_fastkan(state).in_features
+        3
     """
 
     def convert(state: _State) -> FusedFastKANLayer:

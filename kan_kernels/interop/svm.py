@@ -1,13 +1,16 @@
 """scikit-learn's support vector machines as trainable modules."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from kan_kernels.layers.rbf import FusedRBFLayer
 from kan_kernels.layers.state import StatefulModule
+
+if TYPE_CHECKING:
+    from sklearn.svm import SVC, SVR, NuSVC, NuSVR
 
 
 class GaussianMachine(nn.Module):
@@ -45,8 +48,20 @@ class LinearMachine(nn.Module):
         return self.read_out(input).squeeze(-1)
 
 
-def from_sklearn(svm: Any) -> nn.Module:
-    """A float64 module that gives a binary `SVC`'s `decision_function`, or an `SVR`'s `predict`."""
+def from_sklearn(svm: "SVC | SVR | NuSVC | NuSVR") -> nn.Module:
+    """A float64 module that gives a binary `SVC`'s `decision_function`, or an `SVR`'s `predict`.
+
+    Args:
+        svm: a fitted machine, or its `Nu` form, with a linear, polynomial or Gaussian kernel.
+
+    Returns:
+        A trainable module: `(..., in) -> (...)`.
+
+    Example:
+        >>> from sklearn.svm import SVR
+        >>> from_sklearn(SVR().fit([[0], [1], [2]], [0, 1, 4]))(torch.ones(5, 1).double()).shape
+        torch.Size([5])
+    """
     from sklearn.svm import SVC, SVR, NuSVC, NuSVR
     from sklearn.utils.validation import check_is_fitted
 

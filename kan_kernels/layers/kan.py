@@ -109,7 +109,19 @@ class FusedKANLayer(SplineLayer):
         return self.knots, self.coefficients, scale, base_weight
 
     def edge_statistics(self, x: Tensor, mask: Tensor | None = None) -> EdgeStatistics:
-        """The mean of |φ|, and the mean and spread of φ, for every edge over the rows of x."""
+        """The mean of |φ|, and the mean and spread of φ, for every edge over the rows of x.
+
+        Args:
+            x: `(..., in)` inputs.
+            mask: as for `forward`.
+
+        Returns:
+            `mean_abs`, `mean` and `std`, each `(in, out)` and with gradients.
+
+        Example:
+            >>> FusedKANLayer(3, 2).edge_statistics(torch.rand(10, 3)).std.shape
+            torch.Size([3, 2])
+        """
         return edge_statistics(
             x, *self.edge_weights(mask), base_activation=self.base_activation, outside=self.outside
         )
@@ -117,15 +129,32 @@ class FusedKANLayer(SplineLayer):
     def sparsity_penalty(
         self, x: Tensor, lamb_l1: float = 1.0, lamb_entropy: float = 2.0
     ) -> Tensor:
-        """The L1 and entropy penalty on the edges' mean |φ(x)|; add a multiple to the loss."""
+        """The L1 and entropy penalty on the edges' mean |φ(x)|; add a multiple to the loss.
+
+        Args:
+            x: `(..., in)` inputs.
+            lamb_l1, lamb_entropy: the factors of the scores' sum and of their entropy.
+
+        Example:
+            >>> layer, x = FusedKANLayer(3, 2), torch.rand(10, 3)
+            >>> (layer(x).square().mean() + 1e-3 * layer.sparsity_penalty(x)).backward()
+        """
         return sparsity_penalty(self.edge_statistics(x).mean_abs, lamb_l1, lamb_entropy)
 
     @torch.no_grad()
     def update_grid(self, x: Table, process_group: "dist.ProcessGroup | None" = None) -> None:
-        """Move the knots to the data `x` of shape `(..., in)`, and keep the function on it.
+        """Move the knots to the data, and keep the function on it. Optimisers go on working.
 
-        The parameters stay the same objects, so optimisers go on working. With a `process_group`,
-        every rank must call this, and all get the same result from their joint rows.
+        Args:
+            x: `(..., in)` data.
+            process_group: with one, every rank must call this, and all get the same result from their
+                joint rows.
+
+        Example:
+            >>> layer = FusedKANLayer(1, 2, grid_size=2, spline_order=1)
+            >>> layer.update_grid([[10.0], [20.0], [30.0]])
+            >>> layer.knots.round().tolist()
+            [[0.0, 10.0, 20.0, 30.0, 40.0]]
         """
         rows = sample_rows(x, self.in_features, self.coefficients, process_group)
         knots = data_knots(rows, self.grid_size, self.spline_order, self.knots.dtype)
@@ -140,8 +169,13 @@ class FusedKANLayer(SplineLayer):
     def refine(self, grid_size: int, x: Table | None = None) -> "FusedKANLayer":
         """A new layer with `grid_size` intervals over the same range, and the same function.
 
-        That is exact when `grid_size` is a multiple of this layer's. Otherwise it is the closest
-        match at the data `x`, or over the whole grid without it.
+        Args:
+            grid_size: a multiple of this layer's is exact.
+            x: `(..., in)` data to match any other size on; by default the whole grid.
+
+        Example:
+            >>> FusedKANLayer(3, 2, grid_size=5).refine(20).coefficients.shape
+            torch.Size([3, 23, 2])
         """
         grid_size = positive_int("grid_size", grid_size)
         keep_margins = self.outside == "taper"  # there, the margins are part of the function
@@ -149,7 +183,16 @@ class FusedKANLayer(SplineLayer):
         return self.with_knots(knots, x)
 
     def with_knots(self, knots: Tensor, x: Table | None = None) -> "FusedKANLayer":
-        """A new layer on `(in, G + 2k + 1)` knots that matches this one at `x`, or on its grid."""
+        """A new layer on other knots, whose function is as close to this one's as they allow.
+
+        Args:
+            knots: `(in, G + 2k + 1)`, not decreasing along a row.
+            x: `(..., in)` data to match the function on; by default the whole grid.
+
+        Example:
+            >>> FusedKANLayer(1, 2).with_knots(torch.linspace(-2, 2, 15)[None]).grid_size
+            8
+        """
         degree = self.spline_order
         if knots.dim() != 2 or len(knots) != self.in_features or knots.shape[1] < 2 * degree + 2:
             raise ValueError(
@@ -168,7 +211,17 @@ class FusedKANLayer(SplineLayer):
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, **options: Any) -> "FusedKANLayer":
-        """A layer that starts as exactly `linear`: an identity base branch and zero splines."""
+        """A layer that starts as exactly `linear`: an identity base branch and zero splines.
+
+        Args:
+            linear: gives the sizes, weights, device, dtype, and which weights are frozen.
+            options: the constructor's, such as `grid_size` and `grid_range`.
+
+        Example:
+            >>> linear, x = nn.Linear(3, 2), torch.randn(10, 3)
+            >>> torch.allclose(FusedKANLayer.from_linear(linear)(x), linear(x), atol=1e-6)
+            True
+        """
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
         activation = options.pop("base_activation", "identity")

@@ -23,7 +23,7 @@ class Model(StatefulModule):
 
     Attributes:
         feature_names: the columns of the data frame that it was fitted to, or None.
-        target_names: the labels' names, likewise.
+        target_names: the names of the labels' frame or series, or None.
         seed: fixes the starting weights and, with `fit_count`, every fit.
         fit_count: how many times `fit` has trained it.
         is_fitted: whether its units and weights are settled. Until then, `fit` may replace them.
@@ -65,7 +65,6 @@ class Model(StatefulModule):
             `(rows, out)`. A classifier's outputs are logits, so `argmax(1)` gives the classes.
 
         Example:
-            >>> import kan_kernels as kk
             >>> kk.KAN([2, 1]).predict([[0.1, 0.2], [0.3, 0.4], [0.5, 0.6]]).shape
             (3, 1)
         """

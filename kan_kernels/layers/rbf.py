@@ -69,6 +69,14 @@ class FusedRBFLayer(FusedLayer):
         """`linear(self(input))`, without a large batch × centres tensor in either direction.
 
         That tensor is made after all if a hook or a subclass of either module might need it.
+
+        Args:
+            input: `(..., in)`.
+            linear: an `nn.Linear` with an input for each centre.
+
+        Example:
+            >>> FusedRBFLayer(2, 50).read_out(torch.randn(10, 2), nn.Linear(50, 1)).shape
+            torch.Size([10, 1])
         """
         # Compiled code cannot branch on a batch size that may vary.
         large = torch.compiler.is_compiling() or (
@@ -82,10 +90,20 @@ class FusedRBFLayer(FusedLayer):
 
     @torch.no_grad()
     def init_from_data(self, x: Table, seed: int | None = None) -> None:
-        """Put the centres on `(..., in)` data by k-means, with widths from their spacing.
+        """Put the centres on the data by k-means, with widths from their spacing.
 
         With a width per input, distances are taken in units of each column's spread. With fewer
-        distinct rows than centres, some centres coincide. A `seed` leaves torch's generator alone.
+        distinct rows than centres, some centres coincide.
+
+        Args:
+            x: `(..., in)` data.
+            seed: None draws from torch's generator.
+
+        Example:
+            >>> layer = FusedRBFLayer(1, 2)
+            >>> layer.init_from_data([[10.0], [10.0], [30.0]])
+            >>> sorted(layer.centres.round().flatten().tolist())
+            [10.0, 30.0]
         """
         rows = sample_rows(x, self.in_features, self.centres).double()
         origin, unit = rows.mean(0), rows.std(0, correction=0)

@@ -108,7 +108,7 @@ class KANStack(Model):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "sample": None}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> "KANStack":
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         twin.sample = self.sample
@@ -124,6 +124,7 @@ class UndefinedEdge(ValueError):
 
 @torch.no_grad()
 def check_defined(stack: KANStack, x: Tensor) -> None:
+    """Raise, naming the edge or the layer, unless the model is finite on these rows."""
     values = stack.activations(x)
     for level, (block, inputs) in enumerate(zip(stack.blocks, values, strict=False)):
         if values[level + 1].isfinite().all():

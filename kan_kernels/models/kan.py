@@ -36,10 +36,14 @@ class KAN(KANStack, SavedModel):
     Args:
         width: the nodes of each level. `[3, 2]` in place of a number is 3 sums and 2 products.
         grid: the intervals of each spline, for all layers or for each.
-        k: the splines' degree, likewise.
+        k: the splines' degree, for all layers or for each.
         seed: fixes the initial weights and every later fit. None draws it from torch's generator.
         mult_arity: the factors of each product, or a list of those for each level.
         base_fun: "silu", another name that `FusedKANLayer` knows, "zero", or a callable.
+        grid_range, outside: as for `FusedKANLayer`. The first `fit` moves the grids to the data.
+        noise_scale: the size of the starting splines.
+        scale_base_mu, scale_base_sigma: the starting base weights' centre and reach, times √inputs.
+        sp_trainable, sb_trainable: whether the splines' scales and the base weights train.
         affine_trainable: whether the sums' biases train; a spline holds a constant anyway.
 
     Example:
@@ -70,7 +74,7 @@ class KAN(KANStack, SavedModel):
         affine_trainable: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
-        **idle: Any,
+        **idle: object,
     ) -> None:
         if unknown := idle.keys() - _IDLE_OPTIONS:
             raise TypeError(f"KAN got unexpected arguments: {', '.join(sorted(unknown))}")
@@ -116,17 +120,21 @@ class KAN(KANStack, SavedModel):
 
     @property
     def depth(self) -> int:
+        """The number of layers of edges."""
         return len(self.layers)
 
     @property
     def grid(self) -> int | list[int]:
+        """The splines' number of intervals, as a list if the layers differ."""
         return _one_or_all([block.splines.grid_size for block in self.blocks])
 
     @property
     def k(self) -> int | list[int]:
+        """The splines' degree, as a list if the layers differ."""
         return _one_or_all([block.splines.spline_order for block in self.blocks])
 
-    def train(self, mode: bool = True, *arguments: Any, **options: Any) -> "KAN":
+    def train(self, mode: bool = True, *arguments: object, **options: object) -> "KAN":
+        """Set the mode, as for any module. Early versions of pykan gave this name to `fit`."""
         if arguments or options or not isinstance(mode, bool):
             raise TypeError("train(mode) only sets nn.Module's mode; to train on data, call fit")
         return super().train(mode)
@@ -139,8 +147,18 @@ class KAN(KANStack, SavedModel):
     fit.__doc__ = fitting.fit.__doc__
     fit.__wrapped__ = fitting.fit  # type: ignore[attr-defined]
 
-    def update_grid(self, x: Table) -> None:
-        """Move every layer's knots to the data, in place; the function on it stays."""
+    def update_grid(self, x: Data) -> None:
+        """Move every layer's knots to the data, in place; the function on it stays.
+
+        Args:
+            x: `(rows, in)` inputs, or a dictionary as from `create_dataset`.
+
+        Example:
+            >>> model, x = kk.KAN([2, 1]), 5 * torch.rand(100, 2)
+            >>> model.update_grid(x)
+            >>> bool(model.blocks[0].grid_ends[1].min() > 4)
+            True
+        """
         grids.update_grids(self.blocks, self.used_columns(points_for(self, x)))
 
     update_grid_from_samples = update_grid
@@ -150,10 +168,12 @@ class KAN(KANStack, SavedModel):
 
     @property
     def feature_score(self) -> Tensor:
+        """`(in,)`: each column's importance. See `attribute`."""
         return self.attribute().features
 
     @property
     def node_scores(self) -> list[Tensor]:
+        """Each level's `(nodes,)` importances. See `attribute`."""
         return self.attribute().nodes
 
     @property
@@ -180,6 +200,13 @@ class KAN(KANStack, SavedModel):
     plot_importance = plots.plot_importance
 
     def copy(self) -> "KAN":
+        """A model with the same function and kept rows, which shares no weights with this one.
+
+        Example:
+            >>> model = kk.KAN([2, 1])
+            >>> torch.equal(model.copy()([0.1, 0.2]), model([0.1, 0.2]))
+            True
+        """
         return copy.deepcopy(self)
 
     def architecture(self) -> Header:

@@ -85,7 +85,6 @@ class Network(SavedModel, ScaledLayer):
             "train_loss", "reg", "test_loss" if there is test data, and each metric, step by step.
 
         Example:
-            >>> import kan_kernels as kk
             >>> x = torch.linspace(0, 90, 100)
             >>> history = kk.FastKAN([1, 1], seed=0).fit(x, x.sqrt(), steps=5, progress=False)
             >>> history["train_loss"][-1] < 0.2

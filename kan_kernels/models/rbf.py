@@ -102,7 +102,17 @@ class MRBFN(Network):
 
     @torch.no_grad()
     def init_from_data(self, x: Table) -> None:
-        """Put each layer's centres, by k-means, on what `(..., in)` data becomes before it."""
+        """Put each layer's centres, by k-means, on what the data has become before that layer.
+
+        Args:
+            x: `(..., in)` data. `fit` does this itself, so call it only before a loop of your own.
+
+        Example:
+            >>> model = RBFN([1, 2, 1])
+            >>> model.init_from_data([[10.0], [10.0], [30.0]])
+            >>> sorted(model.layers[0].centres.round().flatten().tolist())
+            [10.0, 30.0]
+        """
         self._place_centres(self.read(x).reshape(-1, self.in_features), self.rbf_layers)
 
     def adapt(self, x: Tensor) -> None:

@@ -24,7 +24,13 @@ _PASSES = 10
 _LM_STEPS = 200  # a limit only: it stops when it has converged
 _ITERATIONS = 20  # in a step of L-BFGS, as in pykan
 _SHORT_ITERATIONS = 4  # short steps let early stopping find the right moment
+_HISTORY = 20  # the updates from which L-BFGS estimates the curvature
+_RESCALE_BELOW = 1e-4  # of the objective at its last scaling
 _LEAST_ROWS_TO_HOLD_OUT = 50
+_HELD_OUT = 0.2
+_MOST_HELD_OUT = 2048  # rows; more would hardly change when to stop
+_CHECKS = 100  # of the held-out loss in a whole run of Adam
+_PATIENCE = 20  # checks without a gain, beyond as many steps again as the best one took
 
 
 class Stream(NamedTuple):
@@ -106,18 +112,18 @@ def steps_with_early_stopping(
     train = loss.data.train
     if plan.stops_early and loss.kind != "custom" and len(train.x) >= _LEAST_ROWS_TO_HOLD_OUT:
         order = torch.randperm(len(train.x), generator=seeded(0)).to(train.x.device)
-        count = min(len(order) // 5, 2048)
+        count = min(int(_HELD_OUT * len(order)), _MOST_HELD_OUT)
         held_out, rest = train.rows(order[:count]), copy.copy(loss)
         rest.data = loss.data._replace(train=train.rows(order[count:]))
         trial = start(rest, replace(plan, batch=min(plan.batch, len(order) - count)))
         initial = Snapshots(trial.module)
-        period = max(1, plan.steps // 100) if plan.opt == "Adam" else 1
+        period = max(1, plan.steps // _CHECKS) if plan.opt == "Adam" else 1
         lowest, best = math.inf, plan.steps
         for index, _ in zip(range(1, plan.steps + 1), trial.steps(), strict=False):
             if index % period == 0:
                 if (value := evaluate(trial.module, loss, held_out)) < lowest:
                     lowest, best = value, index
-                elif index >= 2 * best + 20 * period:
+                elif index >= 2 * best + _PATIENCE * period:
                     break
         initial.restore()
         plan = replace(plan, steps=best)
@@ -183,7 +189,7 @@ class Descent:
         for index, batch in enumerate(self._batches()):
             changed = self.before_step(index) or not full_batch
             # torch ignores curvature below a fixed size, so the objective is kept near 1.
-            if optimiser is None or changed or abs(value) < 1e-4 * unit:
+            if optimiser is None or changed or abs(value) < _RESCALE_BELOW * unit:
                 value = self.value(batch)
                 unit = max(abs(value), 1e-30)
                 optimiser = torch.optim.LBFGS(
@@ -191,7 +197,7 @@ class Descent:
                     self.plan.lr,
                     max_iter=self.plan.iterations,
                     max_eval=self.plan.iterations + 5,
-                    history_size=20,
+                    history_size=_HISTORY,
                     tolerance_grad=0,
                     tolerance_change=1e-14,
                     line_search_fn="strong_wolfe",

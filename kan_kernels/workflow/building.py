@@ -9,17 +9,17 @@ from kan_kernels.bases.arguments import positive_int
 from kan_kernels.data.sampling import seeded
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.kan import FusedKANLayer
-from kan_kernels.workflow.grids import per_layer
+from kan_kernels.workflow.grids import PerLayer, per_layer
 
 Width = Sequence[int | Sequence[int]]
+Arities = int | Sequence[Sequence[int]]
 
 
-def read_width(width: Any, mult_arity: Any) -> list[tuple[int, tuple[int, ...]]]:
+def read_width(width: Width, mult_arity: Arities) -> list[tuple[int, tuple[int, ...]]]:
     """For each level, the number of plain nodes and each multiplication node's arity."""
     if isinstance(width, str) or not hasattr(width, "__len__") or len(width) < 2:
         raise ValueError(f"width must list at least the inputs and the outputs, got {width!r}")
-    by_level = isinstance(mult_arity, Sequence)
-    if by_level and len(mult_arity) != len(width):
+    if isinstance(mult_arity, Sequence) and len(mult_arity) != len(width):
         raise ValueError(f"mult_arity must be an integer or {len(width)} lists, got {mult_arity!r}")
     levels = []
     for level, entry in enumerate(width):
@@ -32,7 +32,7 @@ def read_width(width: Any, mult_arity: Any) -> list[tuple[int, tuple[int, ...]]]
                 f"[sums, multiplications]; got {entry!r}"
             )
         products = positive_int(name, entry[1], 0)
-        arities = mult_arity[level] if by_level else [mult_arity] * products
+        arities = mult_arity[level] if isinstance(mult_arity, Sequence) else [mult_arity] * products
         if not isinstance(arities, Sequence) or len(arities) != products:
             raise ValueError(f"mult_arity[{level}] must list {products} arities, got {arities!r}")
         plain = positive_int(name, entry[0], 0 if products else 1)
@@ -40,7 +40,9 @@ def read_width(width: Any, mult_arity: Any) -> list[tuple[int, tuple[int, ...]]]
     return levels
 
 
-def new_blocks(width: Width, mult_arity: Any, grid: Any, k: Any, **options: Any) -> list[KANBlock]:
+def new_blocks(
+    width: Width, mult_arity: Arities, grid: PerLayer, k: PerLayer, **options: Any
+) -> list[KANBlock]:
     """Blocks on the CPU, whose weights the caller sets. `options` are `FusedKANLayer`'s."""
     levels = read_width(width, mult_arity)
     depth = len(levels) - 1

@@ -1,23 +1,22 @@
 """Points to fit a model to, or to judge it on."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from kan_kernels.bases.arguments import positive_int
-from kan_kernels.data.datasets import read_inputs
+from kan_kernels.data.datasets import Data, read_inputs
 from kan_kernels.data.sampling import SAMPLE_ROWS, seeded
-from kan_kernels.data.tables import as_tensor
+from kan_kernels.data.tables import Table, as_tensor
 from kan_kernels.layers.base import Device
 from kan_kernels.layers.stack import KANStack
 
 
 def create_dataset(
-    f: Callable[[Tensor], Any],
+    f: Callable[[Tensor], Table],
     n_var: int = 2,
-    ranges: Any = (-1, 1),
+    ranges: Table = (-1, 1),
     train_num: int = 1000,
     test_num: int = 1000,
     seed: int | None = None,
@@ -30,8 +29,18 @@ def create_dataset(
 ) -> dict[str, Tensor]:
     """Uniform random points and their labels, under the keys that `fit` reads.
 
-    `ranges` is one `(low, high)` pair, or one per variable. `f` gets `(rows, n_var)` points, or
-    their transpose with `f_mode="row"`.
+    Args:
+        f: maps `(rows, n_var)` points to a label or a row of labels for each.
+        ranges: one `(low, high)` pair, or one per variable.
+        train_num, test_num: the numbers of rows.
+        seed: None draws the points from torch's generator.
+        f_mode: "row" gives f the points' transpose, so that `x[0]` is the first variable.
+        normalize_input, normalize_label: whether to standardise them by the training rows.
+
+    Example:
+        >>> data = create_dataset(lambda x: x.sum(1), n_var=3, train_num=50)
+        >>> data["train_input"].shape, data["train_label"].shape
+        (torch.Size([50, 3]), torch.Size([50, 1]))
     """
     n_var = positive_int("n_var", n_var)
     counts = {
@@ -61,7 +70,7 @@ def create_dataset(
     return data
 
 
-def points_for(stack: KANStack, x: Any = None) -> Tensor:
+def points_for(stack: KANStack, x: Data | None = None) -> Tensor:
     """The rows to judge a model on: x, else the sample from `fit`, else points over its grid."""
     if x is not None:
         x = x["train_input"] if isinstance(x, Mapping) else x

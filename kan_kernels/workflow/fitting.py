@@ -99,7 +99,6 @@ def fit(
         "train_loss", "reg", "test_loss" if there is test data, and each metric, step by step.
 
     Example:
-        >>> import kan_kernels as kk
         >>> data = kk.create_dataset(lambda x: x[:, 0] + x[:, 1] ** 2, n_var=2, seed=0)
         >>> kk.KAN([2, 1], seed=0).fit(data, progress=False)["test_loss"][-1] < 1e-4
         True

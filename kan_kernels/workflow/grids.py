@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from kan_kernels.bases.arguments import positive_int
+from kan_kernels.data.datasets import Data
 from kan_kernels.data.sampling import bounded_rows
-from kan_kernels.data.tables import Table
 from kan_kernels.data.units import Units
 from kan_kernels.functional.splines import kan_linear
 from kan_kernels.layers.block import KANBlock
@@ -22,17 +21,34 @@ from kan_kernels.workflow.data import points_for
 # spline follows the function further than the straight line outside the grid does.
 INPUT_MARGIN = 0.02
 HIDDEN_MARGIN = 0.08
+_MOST_WASTE = 0.12  # of the range, on a side and beyond the margin, before a grid is moved in
+_COLLAPSED = 1e-3  # of the grid's width: a node that varies less than this is dying
+_LARGEST_JUMP = 100  # old scales by which a shift may move, with digits left for the old knots
+_LARGEST_DECADES = 2.5  # powers of ten by which a scale may change, for the same reason
+_LEAST_ROWS = 4096  # to place knots by
+_ROWS_PER_INTERVAL = 20
+
+PerLayer = int | Sequence[int]
 
 
-def per_layer(name: str, value: Any, depth: int) -> list[int]:
+def per_layer(name: str, value: PerLayer, depth: int) -> list[int]:
     values = list(value) if isinstance(value, list | tuple) else [value] * depth
     if len(values) != depth:
         raise ValueError(f"{name} must be an integer or a list of {depth}, got {value!r}")
     return [positive_int(name, each) for each in values]
 
 
-def refine(stack: Stack, grid: int | Sequence[int], x: Table | None = None) -> Stack:
-    """A copy with `grid` intervals in every layer, and the same function."""
+def refine(stack: Stack, grid: int | Sequence[int], x: Data | None = None) -> Stack:
+    """A copy with `grid` intervals in every layer, and the same function.
+
+    Args:
+        grid: one number, or one for each layer. A multiple of the old size is exact.
+        x: `(rows, in)` data to match the function on; by default the rows that `fit` kept.
+
+    Example:
+        >>> kk.KAN([2, 3, 1], grid=5).refine([10, 20]).grid
+        [10, 20]
+    """
     sizes = per_layer("grid", grid, len(stack.layers))
     finer = copy.deepcopy(stack)
     values = stack.activations(points_for(stack, x))
@@ -53,7 +69,9 @@ def update_grids(blocks: list[KANBlock], x: Tensor, only_if_moved: bool = False)
             rows = _padded(block, x, margin)
             if level:  # knots that followed a dying node would end up too close for float32
                 ends = block.grid_ends.to(rows)
-                rows[-2:] = ends.where(rows[-2:].diff(dim=0) < 1e-3 * ends.diff(dim=0), rows[-2:])
+                rows[-2:] = ends.where(
+                    rows[-2:].diff(dim=0) < _COLLAPSED * ends.diff(dim=0), rows[-2:]
+                )
             block.splines.update_grid(rows)
             moved = True
         x = block(x)
@@ -87,20 +105,23 @@ def lay_grid(block: KANBlock, x: Tensor, level: int) -> None:
 
 
 def has_base(block: KANBlock) -> bool:
+    """Whether any edge has a base branch that is not zero."""
     weight = block.splines.base_weight
     return weight is not None and bool((weight * block.mask).any())
 
 
 def standardise_inputs(block: KANBlock, x: Tensor, move_knots: bool) -> None:
+    """Take x's means and spreads as the block's units. With `move_knots`, the splines stay."""
     x = x.double()
     centre, spread = x.mean(0), x.std(0, correction=0)
     varies = spread > 1e-12 * centre.abs() + 1e-30
     shift = centre.to(block.input_shift)
     scale = spread.where(varies, centre.abs().clamp(min=1)).to(block.input_scale)
     if move_knots:
-        # A range that has collapsed or leapt away would leave no digits for the old knots.
         jump = (shift - block.input_shift).abs() / block.input_scale
-        near = (jump < 100) & ((scale / block.input_scale).log10().abs() < 2.5)
+        near = (jump < _LARGEST_JUMP) & (
+            (scale / block.input_scale).log10().abs() < _LARGEST_DECADES
+        )
         shift, scale = shift.where(near, block.input_shift), scale.where(near, block.input_scale)
         knots = block.splines.knots
         knots.mul_((block.input_scale / scale)[:, None])
@@ -112,7 +133,7 @@ def standardise_inputs(block: KANBlock, x: Tensor, move_knots: bool) -> None:
 
 def rows_for_grid(x: Tensor, grid_size: int) -> Tensor:
     """The indices of enough rows to place that many intervals by."""
-    return bounded_rows(x, max(4096, 20 * grid_size))
+    return bounded_rows(x, max(_LEAST_ROWS, _ROWS_PER_INTERVAL * grid_size))
 
 
 def _padded(block: KANBlock, x: Tensor, margin: float) -> Tensor:
@@ -133,8 +154,8 @@ def grid_suits(block: KANBlock, x: Tensor, margin: float) -> bool:
     start, end = block.grid_ends
     low, high = block.normalise(torch.stack(x.aminmax(dim=0)))
     slack = torch.stack([low - start, end - high]) / (high - low)
-    fits = ((slack > margin / 4) & (slack < margin + 0.12)).all(0)
-    return bool((fits | (high - low < 1e-3 * (end - start)) | ~block.mask.any(1)).all())
+    fits = ((slack > margin / 4) & (slack < margin + _MOST_WASTE)).all(0)
+    return bool((fits | (high - low < _COLLAPSED * (end - start)) | ~block.mask.any(1)).all())
 
 
 def greville_points(splines: FusedKANLayer) -> Tensor:

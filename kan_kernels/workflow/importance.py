@@ -1,11 +1,12 @@
 """How much each edge, node and feature matters to the outputs."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from kan_kernels.data.datasets import Data
 from kan_kernels.data.sampling import seeded
 from kan_kernels.layers.stack import KANStack
 from kan_kernels.workflow.data import points_for
@@ -22,12 +23,20 @@ class Importance(NamedTuple):
 
 
 @torch.no_grad()
-def importance(stack: KANStack, x: Any = None) -> Importance:
+def importance(stack: KANStack, x: Data | None = None) -> Importance:
     """Pass the scores back from the outputs, in proportion to the edges' standard deviations.
 
     An edge scores `score(sum) · std(edge) / std(sum)`, and a node the total of its outgoing
     edges. A product's factor scores what the product would lose if that factor were constant.
     With hidden levels, each input's edges are then scaled to the effect of shuffling that input.
+
+    Args:
+        x: `(rows, in)` data to judge by; by default the rows that `fit` kept.
+
+    Example:
+        >>> scores = kk.KAN([4, 3, 1]).attribute()
+        >>> scores.features.shape, scores.edges[0].shape
+        (torch.Size([4]), torch.Size([4, 3]))
     """
     values = stack.activations(points_for(stack, x))
     if not all(value.isfinite().all() for value in values):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kan_kernels.data.tables import Table
+from kan_kernels.data.datasets import Data
 from kan_kernels.layers.stack import KANStack, Sample, Stack
 from kan_kernels.workflow.data import points_for
 from kan_kernels.workflow.importance import Importance, importance
@@ -39,7 +39,7 @@ class PruneReport(NamedTuple):
 class Pruner:
     """Chooses edges to cut from one model, and measures what that costs."""
 
-    def __init__(self, stack: KANStack, x: Table | None = None) -> None:
+    def __init__(self, stack: KANStack, x: Data | None = None) -> None:
         self.stack = stack
         self.x = points_for(stack, x)
         self.labelled = stack.sample if x is None else None
@@ -141,10 +141,23 @@ def prune(
     stack: Stack,
     node_th: float | None = None,
     edge_th: float | None = None,
-    x: Table | None = None,
+    x: Data | None = None,
     verbose: bool = True,
 ) -> Stack:
-    """A smaller copy, without the edges and hidden nodes that score at most these thresholds."""
+    """A smaller copy, without the edges and hidden nodes that score at most these thresholds.
+
+    Args:
+        node_th, edge_th: None starts from 0.01 and 0.03, and lowers them until little is lost.
+        x: `(rows, in)` data to judge by; by default the rows that `fit` kept.
+        verbose: whether to print the change in error, which `prune_report` also holds.
+
+    Example:
+        >>> x = torch.linspace(-1, 1, 60)
+        >>> model = kk.KAN([1, 3, 1], seed=0)
+        >>> history = model.fit(x, x**2, lamb=1e-2, restarts=1, progress=False)
+        >>> model.prune(verbose=False).width_in
+        [1, 1, 1]
+    """
     pruner = Pruner(stack, x)
     return pruner.finish(compact(pruner.cut(stack, pruner.choose(node_th, edge_th))), verbose)
 
@@ -154,10 +167,21 @@ def prune_node(
     threshold: float | None = None,
     mode: str = "auto",
     active_neurons_id: Sequence[Sequence[int]] | None = None,
-    x: Table | None = None,
+    x: Data | None = None,
     verbose: bool = True,
 ) -> Stack:
-    """A copy without the weak hidden nodes, or with only those listed for each hidden level."""
+    """A copy without the weak hidden nodes, or with only those listed for each hidden level.
+
+    Args:
+        threshold: a node goes if its best incoming or outgoing edge scores at most this.
+        mode: pykan's switch; "manual" needs `active_neurons_id`.
+        active_neurons_id: the nodes to keep, as a list for each hidden level.
+        x, verbose: as for `prune`.
+
+    Example:
+        >>> kk.KAN([2, 5, 1]).prune_node(active_neurons_id=[[0, 3]], verbose=False).width_in
+        [2, 2, 1]
+    """
     if active_neurons_id is None:
         if mode != "auto":
             raise ValueError(f"mode={mode!r} needs active_neurons_id")
@@ -177,9 +201,19 @@ def prune_node(
 
 
 def prune_edge(
-    stack: Stack, threshold: float | None = None, x: Table | None = None, verbose: bool = True
+    stack: Stack, threshold: float | None = None, x: Data | None = None, verbose: bool = True
 ) -> Stack:
-    """Remove the weak edges in place, as pykan does, and return the model. All nodes stay."""
+    """Remove the weak edges in place, and return the model. Its nodes and Parameters stay.
+
+    Args:
+        threshold: an edge goes if it scores at most this. None chooses as `prune` does.
+        x, verbose: as for `prune`.
+
+    Example:
+        >>> model = kk.KAN([4, 4, 1], seed=0)
+        >>> model.prune_edge(0.2, verbose=False) is model and model.edge_count < 20
+        True
+    """
     pruner = Pruner(stack, x)
     cuts = pruner.choose(0, threshold)
     # The trial on a copy raises, before anything has changed, if no path would remain.
@@ -192,10 +226,20 @@ def prune_input(
     stack: Stack,
     threshold: float | None = None,
     active_inputs: Sequence[int] | None = None,
-    x: Table | None = None,
+    x: Data | None = None,
     verbose: bool = True,
 ) -> Stack:
-    """A copy that reads only the important or the listed columns. It takes the same x as before."""
+    """A copy that reads only the important or the listed columns. It takes the same x as before.
+
+    Args:
+        threshold: a column goes if it scores at most this. None chooses one that loses little.
+        active_inputs: the columns to keep, in place of a threshold.
+        x, verbose: as for `prune`.
+
+    Example:
+        >>> kk.KAN([3, 1]).prune_input(active_inputs=[0, 2], verbose=False).input_id
+        [0, 2]
+    """
     pruner = Pruner(stack, x)
     scores = pruner.scores.nodes[0]
     if active_inputs is not None:
@@ -216,16 +260,38 @@ def prune_input(
     return pruned
 
 
-def remove_edge(stack: KANStack, l: int, i: int, j: int, x: Table | None = None) -> None:  # noqa: E741
-    """Replace edge (l, i, j) by its mean, in place."""
+def remove_edge(stack: KANStack, l: int, i: int, j: int, x: Data | None = None) -> None:  # noqa: E741
+    """Replace edge (l, i, j) by its mean, in place.
+
+    Args:
+        l, i, j: the layer, the node that the edge leaves, and the sum that it enters.
+        x: `(rows, in)` data for the mean; by default the rows that `fit` kept.
+
+    Example:
+        >>> model = kk.KAN([2, 1])
+        >>> model.remove_edge(0, 1, 0)
+        >>> model.edge_count
+        1
+    """
     block = stack.block_with(l, i, j)
     removed = torch.zeros_like(block.mask)
     removed[i, j] = True
     _remove(stack, l, removed, x)
 
 
-def remove_node(stack: KANStack, l: int, i: int, x: Table | None = None) -> None:  # noqa: E741
-    """Replace the edges that leave node i of level l by their means, and cut those into it."""
+def remove_node(stack: KANStack, l: int, i: int, x: Data | None = None) -> None:  # noqa: E741
+    """Replace the edges that leave node i of level l by their means, and cut those into it.
+
+    Args:
+        l, i: the level, where 0 is the inputs, and the node.
+        x: `(rows, in)` data for the means; by default the rows that `fit` kept.
+
+    Example:
+        >>> model = kk.KAN([2, 2, 1])
+        >>> model.remove_node(1, 0)
+        >>> model.edge_count
+        3
+    """
     removed = torch.zeros_like(stack.block_with(l, i, 0).mask)
     removed[i] = True
     _remove(stack, l, removed, x)
@@ -246,7 +312,7 @@ def compact(stack: Stack) -> Stack:
     return stack
 
 
-def _remove(stack: KANStack, level: int, removed: Tensor, x: Table | None) -> None:
+def _remove(stack: KANStack, level: int, removed: Tensor, x: Data | None) -> None:
     block, inputs = stack.blocks[level], stack.activations(points_for(stack, x))[level]
     block.remove_edges(removed, block.edge_moments(inputs)[0])
 

@@ -12,6 +12,8 @@ from kan_kernels.layers.block import KANBlock
 
 @dataclass(frozen=True)
 class Sparsity:
+    """The penalty's strengths, under the names that `fit` takes from pykan."""
+
     lamb: float = 0.0
     lamb_l1: float = 1.0
     lamb_entropy: float = 2.0

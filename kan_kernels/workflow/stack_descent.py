@@ -15,6 +15,9 @@ from kan_kernels.workflow.grids import bridge_gaps, rows_for_grid, update_grids
 from kan_kernels.workflow.sparsity import Sparsity, sum_units
 from kan_kernels.workflow.training import decayed_weights
 
+_SUPPORTS = (0.5, 0.02, 0)  # in rows: coefficients that hold less are bridged, boldest try first
+_ALLOWED_GROWTH = 0.05  # of the loss, by bridging
+
 
 @dataclass(frozen=True)
 class GridUpdates:
@@ -30,6 +33,8 @@ class GridUpdates:
 
 
 class StackDescent(Descent):
+    """`Descent` with the sparsity penalty. It moves the grids, and bridges gaps in the data."""
+
     def __init__(
         self,
         stack: KANStack,
@@ -73,10 +78,10 @@ class StackDescent(Descent):
         """Straighten as much of what the data hardly holds as the loss allows."""
         weights = [block.splines.coefficients for block in self.stack.blocks]
         before, saved = self.value(self.rows), [weight.clone() for weight in weights]
-        for least_support in (0.5, 0.02, 0):
+        for least_support in _SUPPORTS:
             if not bridge_gaps(self.stack, self.rows.x, least_support):
                 return False
-            if self.value(self.rows) <= before + 0.05 * abs(before):
+            if self.value(self.rows) <= before + _ALLOWED_GROWTH * abs(before):
                 return True
             for weight, old in zip(weights, saved, strict=True):
                 weight.copy_(old)

@@ -43,7 +43,7 @@ class SavedModel(Model):
             path: where to write. A file that is already there stays until the new one is whole.
 
         Example:
-            >>> import os, tempfile, kan_kernels as kk
+            >>> import os, tempfile
             >>> path = os.path.join(tempfile.mkdtemp(), "model.kan")
             >>> kk.FastKAN([2, 4, 1]).save(path)
             >>> kk.FastKAN.load(path).width
@@ -68,6 +68,9 @@ class SavedModel(Model):
 
         Args:
             path: a file that `save` of the same class wrote, in this version or an earlier one.
+
+        Example:
+            >>> kk.KAN.load("model.kan").predict([[0.1, 0.2]])  # doctest: +SKIP
         """
         with open(path, "rb") as file:
             try:
