@@ -147,8 +147,8 @@ class FusedKANLayer(SplineLayer):
 
         Args:
             x: `(..., in)` data.
-            process_group: with one, every rank must call this, and all get the same result from their
-                joint rows.
+            process_group: with one, every rank must call this, and all get the same result from
+                their joint rows.
 
         Example:
             >>> layer = FusedKANLayer(1, 2, grid_size=2, spline_order=1)

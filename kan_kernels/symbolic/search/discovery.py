@@ -128,7 +128,7 @@ def discover(
 
 def _read(x: Any, y: Any, seed: int) -> tuple[Split, list[str] | None]:
     """A bounded number of rows, shuffled, in float64 on the CPU."""
-    data, _, names = read_dataset(x, y, None, "cpu")
+    data, _, names, _ = read_dataset(x, y, None, "cpu")
     rows, columns = data.x.shape
     if data.y.numel() != rows:
         raise ValueError(f"discover takes one label for each row, got shape {tuple(data.y.shape)}")
