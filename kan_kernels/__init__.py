@@ -5,19 +5,24 @@ from types import ModuleType
 
 from kan_kernels import bases, functional, interop
 from kan_kernels.backends.forcing import autotune, use_backend
+from kan_kernels.data.splitting import create_dataset_from_data
+from kan_kernels.functional.derivatives import batch_hessian, batch_jacobian
 from kan_kernels.layers.basis import BasisKANLayer
 from kan_kernels.layers.conv import FusedKANConv1d, FusedKANConv2d, FusedKANConv3d
 from kan_kernels.layers.fastkan import FusedFastKANLayer
 from kan_kernels.layers.group import GroupKANLayer
 from kan_kernels.layers.kan import FusedKANLayer
-from kan_kernels.layers.library import add_symbolic
+from kan_kernels.layers.library import SYMBOLIC_LIB, add_symbolic
 from kan_kernels.layers.rbf import FusedRBFLayer
 from kan_kernels.layers.replace import replace_conv, replace_linear
 from kan_kernels.models.discovery import discover
 from kan_kernels.models.fastkan import FastKAN
 from kan_kernels.models.kan import KAN
+from kan_kernels.models.pykan_names import PACKAGE_ADVICE
 from kan_kernels.models.rbf import MRBFN, RBFN
+from kan_kernels.optim.lbfgs import LBFGS
 from kan_kernels.plots import plot_history
+from kan_kernels.symbolic.features import augment_input
 from kan_kernels.symbolic.formulas import ex_round
 from kan_kernels.workflow.data import create_dataset
 
@@ -25,8 +30,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "KAN",
+    "LBFGS",
     "MRBFN",
     "RBFN",
+    "SYMBOLIC_LIB",
     "BasisKANLayer",
     "FastKAN",
     "FusedFastKANLayer",
@@ -37,9 +44,13 @@ __all__ = [
     "FusedRBFLayer",
     "GroupKANLayer",
     "add_symbolic",
+    "augment_input",
     "autotune",
     "bases",
+    "batch_hessian",
+    "batch_jacobian",
     "create_dataset",
+    "create_dataset_from_data",
     "discover",
     "ex_round",
     "functional",
@@ -54,4 +65,6 @@ __all__ = [
 def __getattr__(name: str) -> ModuleType:
     if name == "estimators":  # it imports scikit-learn, which is slow and optional
         return importlib.import_module("kan_kernels.estimators")
+    if name in PACKAGE_ADVICE:  # `from kan_kernels import ...` would hide an AttributeError's text
+        raise ImportError(f"kan_kernels has no {name!r}, unlike pykan: {PACKAGE_ADVICE[name]}")
     raise AttributeError(f"module 'kan_kernels' has no attribute {name!r}")

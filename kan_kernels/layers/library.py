@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Literal
 
 import torch
@@ -111,6 +112,7 @@ SYNONYMS = {"x^0.5": "sqrt", "1/x^0.5": "1/sqrt(x)"}
 
 LIBRARY = {function.name: function for function in _BUILT_IN}
 BUILT_IN_NAMES = frozenset(LIBRARY)
+SYMBOLIC_LIB = MappingProxyType(LIBRARY)  # for users to read; `add_symbolic` adds to it
 
 FunctionLike = str | SymbolicFunction | Callable[[Tensor], Tensor]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kan_kernels import plots
 from kan_kernels.bases.arguments import positive_int
@@ -17,9 +17,20 @@ from kan_kernels.data.tables import Table
 from kan_kernels.functional.activations import Activation
 from kan_kernels.layers.base import Device
 from kan_kernels.layers.stack import KANStack
+from kan_kernels.models.pykan_names import MODEL_ADVICE, refuse_options
 from kan_kernels.optim.loop import History
 from kan_kernels.symbolic import edges, formulas
-from kan_kernels.workflow import building, fitting, grids, importance, pruning, stack_storage
+from kan_kernels.workflow import (
+    arranging,
+    building,
+    fitting,
+    grids,
+    growing,
+    importance,
+    inspecting,
+    pruning,
+    stack_storage,
+)
 from kan_kernels.workflow.data import points_for
 from kan_kernels.workflow.storage import SavedModel
 
@@ -45,6 +56,7 @@ class KAN(KANStack, SavedModel):
         scale_base_mu, scale_base_sigma: the starting base weights' centre and reach, times √inputs.
         sp_trainable, sb_trainable: whether the splines' scales and the base weights train.
         affine_trainable: whether the sums' biases train; a spline holds a constant anyway.
+        sparse_init: whether to give each node edges only to the nearest ones of the next level.
 
     Example:
         >>> x = torch.linspace(-1, 1, 50)
@@ -72,10 +84,12 @@ class KAN(KANStack, SavedModel):
         sp_trainable: bool = True,
         sb_trainable: bool = True,
         affine_trainable: bool = False,
+        sparse_init: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
         **idle: object,
     ) -> None:
+        refuse_options("KAN", idle)
         if unknown := idle.keys() - _IDLE_OPTIONS:
             raise TypeError(f"KAN got unexpected arguments: {', '.join(sorted(unknown))}")
         blocks = building.new_blocks(
@@ -93,6 +107,8 @@ class KAN(KANStack, SavedModel):
         generator = seeded(seed)
         for block in blocks:
             building.randomise(block, generator, noise_scale, scale_base_mu, scale_base_sigma)
+            if sparse_init:
+                building.keep_nearest_edges(block)
             splines = block.splines
             weights = (splines.spline_scale, splines.base_weight, splines.bias)
             for weight, trainable in zip(
@@ -140,6 +156,7 @@ class KAN(KANStack, SavedModel):
         return super().train(mode)
 
     def fit(self, dataset: Data | Loader, labels: Table | None = None, **options: Any) -> History:
+        refuse_options("fit", options)
         for name in _IDLE_FIT_OPTIONS:
             options.pop(name, None)
         return fitting.fit(self, dataset, labels, **options)
@@ -163,6 +180,16 @@ class KAN(KANStack, SavedModel):
 
     update_grid_from_samples = update_grid
     refine = grids.refine
+    expand_width = growing.expand_width
+    expand_depth = growing.expand_depth
+    perturb = growing.perturb
+    set_mode = growing.set_mode
+    swap = arranging.swap
+    auto_swap = arranging.auto_swap
+
+    get_act = inspecting.get_act
+    get_fun = inspecting.get_fun
+    get_range = inspecting.get_range
 
     attribute = importance.importance
 
@@ -198,6 +225,14 @@ class KAN(KANStack, SavedModel):
     plot = plots.plot_network
     plot_edge = plots.plot_edge
     plot_importance = plots.plot_importance
+
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name not in MODEL_ADVICE:
+                raise
+        raise AttributeError(f"KAN has no {name!r}, unlike pykan's: {MODEL_ADVICE[name]}")
 
     def copy(self) -> "KAN":
         """A model with the same function and kept rows, which shares no weights with this one.

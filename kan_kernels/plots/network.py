@@ -18,7 +18,7 @@ from kan_kernels.layers.stack import KANStack
 from kan_kernels.plots import canvas
 from kan_kernels.plots.sheet import Sheet
 from kan_kernels.workflow.data import points_for
-from kan_kernels.workflow.importance import importance
+from kan_kernels.workflow.importance import edge_scores, importance
 
 _BOX = np.array([0.72, 0.56])
 _PITCH = np.array([1.16, 0.84])
@@ -49,6 +49,7 @@ def plot_network(
     x: Any = None,
     *,
     beta: float = 3.0,
+    metric: str = "backward",
     in_vars: Sequence[Any] | None = None,
     out_vars: Sequence[Any] | None = None,
     title: str | None = None,
@@ -62,6 +63,8 @@ def plot_network(
 
     Args:
         beta: an edge's opacity is `tanh(beta · importance)`, with its layer's strongest as 1.
+        metric: what counts as importance. "backward" is an edge's share of the outputs' spread,
+            "forward_u" its own spread, and "forward_n" that divided by the spread of its input.
         in_vars: names for the inputs, as text, `$TeX$` or SymPy; likewise `out_vars`.
         scale: the size of the picture; `varscale` is that of the names.
         tick: whether to give each curve's range of x and of its values.
@@ -78,7 +81,8 @@ def plot_network(
     points = points_for(stack, x)
     points = points[bounded_rows(points)]
     values, scores = stack.activations(points), importance(stack, points)
-    layers = _choose(stack.blocks, scores.edges, scores.nodes, positive_int("max_edges", max_edges))
+    edges = edge_scores(metric, stack, values, scores)
+    layers = _choose(stack.blocks, edges, scores.nodes, positive_int("max_edges", max_edges))
 
     sheet = Sheet(_PITCH[0] * max(3, *(max(layer.columns, len(layer.sources)) for layer in layers)))
     names = [inputs[stack.input_id[source]] for source in layers[0].sources]
@@ -87,7 +91,7 @@ def plot_network(
         sheet.node(place, "")
         sheet.name(place - (0, 0.2), name, "top", 11 * varscale, len(names))
     for level, (block, layer) in enumerate(zip(stack.blocks, layers, strict=True)):
-        strengths = scores.edges[level].numpy(force=True)
+        strengths = edges[level].numpy(force=True)
         opacity = np.tanh(beta * strengths / (strengths.max() or 1)).clip(_FAINTEST, 1)
         drawing = _Drawing(sheet, block, layer, values[level], opacity, tick, sample)
         row_names = names if level == 0 else [f"node {source}" for source in layer.sources]

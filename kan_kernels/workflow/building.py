@@ -84,3 +84,15 @@ def randomise(
     if splines.base_weight is not None:
         uniform(splines.base_weight, size * base_mean, size * base_spread)
     splines.bias.zero_()
+
+
+def node_places(count: int) -> torch.Tensor:
+    """Where the nodes of a level lie, if they share the line from 0 to 1."""
+    return (torch.arange(count, dtype=torch.float64, device="cpu") + 0.5) / count
+
+
+def keep_nearest_edges(block: KANBlock) -> None:
+    """Join each input to its nearest sum and each sum to its nearest input, and cut the rest."""
+    gaps = (node_places(block.in_features)[:, None] - node_places(block.sum_count)).abs()
+    block.mask.fill_(False).scatter_(0, gaps.argmin(0, keepdim=True), True)
+    block.mask.scatter_(1, gaps.argmin(1, keepdim=True), True)

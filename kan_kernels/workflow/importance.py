@@ -69,6 +69,21 @@ def importance(stack: KANStack, x: Data | None = None) -> Importance:
     return Importance(edges, nodes, features)
 
 
+def edge_scores(
+    metric: str, stack: KANStack, values: list[Tensor], backward: Importance
+) -> list[Tensor]:
+    """`(in, sums)` for each layer, by one of pykan's metrics. `values` are the nodes' values."""
+    if metric == "backward":
+        return backward.edges
+    if metric not in ("forward_u", "forward_n"):
+        raise ValueError(f'metric must be "backward", "forward_u" or "forward_n", got {metric!r}')
+    scores = []
+    for block, inputs in zip(stack.blocks, values, strict=False):
+        spreads, unit = block.edge_moments(inputs)[1], inputs.std(0, correction=0)[:, None]
+        scores.append(spreads if metric == "forward_u" else (spreads / unit).where(unit > 0, 0))
+    return scores
+
+
 def _shuffling_scores(stack: KANStack, values: list[Tensor], weights: Tensor) -> Tensor:
     """How far the outputs move when one input is shuffled among the rows.
 
