@@ -69,7 +69,7 @@ void multiply(LeftMatrix<T> left, const T* right, int64_t columns, T* product, i
 
 template <class T>
 class DenseBackward {
-  static constexpr int L = kLanes<T>, kChunk = kChunkVectors * L;
+  static constexpr int L = kLanes<T>, kChunk = kChunkVectors * L, kLine = 64 / sizeof(T);
 
  public:
   // Many weights need a longer tile to repay their packing.
@@ -83,9 +83,9 @@ class DenseBackward {
         block_(task.outputs_within(kGradBytes, tile_)),
         stride_(TileReader<T>::column_stride(block_)),
         reader_(layer_, tile_, task.inputs, task.into.coefficients, task.into.x),
-        record_stride_(group_ * reader_.record_size()),
+        input_stride_(tile_ / L * reader_.record_size() + kLine),
         x_gradient_(layer_, tile_, task.inputs, task.into.x),
-        records_(tile_ / L * record_stride_),
+        records_(group_ * input_stride_),
         grad_(tile_ * block_),
         transposed_(task.into.x ? tile_ * block_ : 0),
         weights_((group_ * rows_ + constants_) * stride_),
@@ -94,7 +94,7 @@ class DenseBackward {
         by_x_(group_ * tile_),
         value_offsets_(group_ * rows_),
         weight_offsets_(group_ * rows_) {
-    list_varying_terms(layer_, group_, reader_.record_size(), value_offsets_.get());
+    list_varying_terms(layer_, group_, input_stride_, value_offsets_.get());
     for (int64_t row = 0; row < group_ * rows_; ++row)
       weight_offsets_[row] = (constants_ + row) * stride_;
   }
@@ -108,7 +108,7 @@ class DenseBackward {
         for (int64_t i = task_.inputs.begin; i < task_.inputs.end; i += group_) {
           const Range inputs{i, min(i + group_, task_.inputs.end)};
           for (int64_t n = 0; n < inputs.size(); ++n)
-            reader_.read(samples, i + n, &records_[n * reader_.record_size()], record_stride_);
+            reader_.read(samples, i + n, &records_[n * input_stride_], reader_.record_size());
           if (into.x) add_x_gradient(samples, inputs, outputs);
           if (into.coefficients) add_weight_gradient(samples, inputs, outputs);
         }
@@ -139,18 +139,21 @@ class DenseBackward {
     }
     const LeftMatrix<T> weights{weights_.get(), weight_offsets_.get(), inputs.size() * rows_,
                                 outputs.size(), L};
+    const int64_t rows = rows_, tile = tile_, input_stride = input_stride_;
+    T* const by_x = by_x_.get();
     for (int64_t b = 0; b < samples.size(); b += kChunk) {
       const int64_t size = min(kChunk, samples.size() - b);
       multiply(weights, &transposed_[b * block_], size, by_terms_.get(), kChunk);
       for (int64_t at = 0; at < size; at += L) {
-        const T* slopes =
-            &records_[(b + at) / L * record_stride_ + reader_.slope_offset() + constants_ * L];
+        const T* slopes = &records_[(b + at) / L * reader_.record_size() + reader_.slope_offset() +
+                                    constants_ * L];
         const T* by_term = &by_terms_[at];
-        for (int64_t n = 0; n < inputs.size(); ++n, slopes += reader_.record_size()) {
+        for (int64_t n = 0; n < inputs.size(); ++n, slopes += input_stride) {
           Vec<T> sum{};
-          for (int64_t j = 0; j < rows_; ++j, by_term += kChunk)
+          KAN_UNROLL_4
+          for (int64_t j = 0; j < rows; ++j, by_term += kChunk)
             sum += load(slopes + j * L) * load(by_term);
-          store(&by_x_[n * tile_ + b + at], sum);
+          store(by_x + n * tile + b + at, sum);
         }
       }
     }
@@ -163,7 +166,7 @@ class DenseBackward {
 
   void add_weight_gradient(Range samples, Range inputs, Range outputs) {
     const LeftMatrix<T> values{records_.get(), value_offsets_.get(), inputs.size() * rows_,
-                               samples.size(), record_stride_};
+                               samples.size(), reader_.record_size()};
     for (int64_t o = 0; o < outputs.size(); o += kChunk) {
       multiply(values, &grad_[o * tile_], min(kChunk, outputs.size() - o),
                &weights_[constants_ * stride_ + o], stride_);
@@ -182,7 +185,7 @@ class DenseBackward {
   const int64_t group_, tile_, block_;  // the most inputs, samples and outputs at once
   const int64_t stride_;                // between rows of `weights_`
   const TileReader<T> reader_;
-  const int64_t record_stride_;
+  const int64_t input_stride_;  // between the records of two inputs, which share no cache set
   const InputGradient<T> x_gradient_;
   Buffer<T> records_, grad_;
   Buffer<T> transposed_;  // [chunk of samples][output][sample]

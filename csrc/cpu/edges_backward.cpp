@@ -19,10 +19,11 @@ class GradientMatrix final : public OutputGradient<T> {
   GradientMatrix(const T* grad, int64_t outputs) : grad_(grad), outputs_(outputs) {}
 
   void read(Range samples, Range chunk, T* rows, int64_t stride) override {
-    const int64_t outputs = outputs_, size = chunk.size();
+    const int64_t outputs = outputs_, size = chunk.size(), whole = size - size % kLanes<T>;
     const T* from = grad_ + samples.begin * outputs + chunk.begin;
     for (int64_t b = 0; b < samples.size(); ++b, from += outputs, rows += stride) {
-      for (int64_t at = 0; at < size; at += kLanes<T>) store(rows + at, load(from + at, size - at));
+      for (int64_t at = 0; at < whole; at += kLanes<T>) store(rows + at, load(from + at));
+      if (whole < size) store(rows + whole, load(from + whole, size - whole));
     }
   }
 

@@ -85,12 +85,15 @@ struct Split {
     const int64_t threads = useful_threads(layer.threads, 2 * layer.cycles());
     const int64_t worthwhile =
         layer.batch / (layer.in >= 16 * threads ? 1024 : 64 + 4 * layer.rows);
+    // A task of a global basis transposes the output's gradient, so it had better have many inputs.
+    const int64_t most_weights = layer.is_global ? 1 << 20 : 1 << 18;
+    const int64_t least_inputs = layer.is_global ? 256 : 32;
     const bool cheap =
-        layer.in * layer.out * layer.rows <= 1 << 18 || layer.in < threads || !sums_weights;
+        layer.in * layer.out * layer.rows <= most_weights || layer.in < threads || !sums_weights;
     sample_parts = cheap ? max(1, min(threads, worthwhile)) : 1;
     while (threads % sample_parts) --sample_parts;
     input_parts = min(threads / sample_parts, layer.in);
-    input_parts *= tasks_each(threads, layer.in / input_parts, 32);
+    input_parts *= tasks_each(threads, layer.in / input_parts, least_inputs);
   }
 
   // Calls `body(sample part, samples, inputs)` for every part.

@@ -132,13 +132,12 @@ void pack_rows(const Layer<T>& layer, int64_t i, Range outputs, T* packed, int64
     layer.template pack<kVectors>(i, {o, min(o + kSize, outputs.end)}, packed, stride, span);
 }
 
-// Lists where the values that are not constant lie, in the records of so many inputs side by side.
+// Lists where the values that are not constant lie, in records of so many inputs, `stride` apart.
 template <class T>
-void list_varying_terms(const Layer<T>& layer, int64_t inputs, int64_t record_size,
-                        int32_t* offsets) {
+void list_varying_terms(const Layer<T>& layer, int64_t inputs, int64_t stride, int32_t* offsets) {
   for (int64_t n = 0; n < inputs; ++n) {
     for (int64_t j = layer.constant_rows(); j < layer.terms; ++j)
-      *offsets++ = n * record_size + (1 + j) * kLanes<T>;
+      *offsets++ = n * stride + (1 + j) * kLanes<T>;
   }
 }
 
