@@ -98,6 +98,8 @@ def layers_and_images(draw):
     kernel_size, dilation = per_axis(1, 5 - axes), per_axis(1, 3)
     padding = draw(st.sampled_from([None, None, "same", "valid"])) or per_axis(0, 3)
     stride = 1 if padding == "same" else per_axis(1, 4)
+    if padding == "valid" and draw(st.booleans()):  # patches that tile the image
+        stride, dilation = kernel_size, (1,) * axes
     mode = draw(st.sampled_from(["zeros", "zeros", "zeros", "reflect", "replicate", "circular"]))
     channels = [groups * draw(st.sampled_from(each)) for each in ([1, 2, 3], [1, 2, 8, 11])]
     torch.manual_seed(draw(st.integers(0, 99)))
