@@ -32,6 +32,7 @@ from kan_kernels.workflow import (
     stack_storage,
 )
 from kan_kernels.workflow.data import points_for
+from kan_kernels.workflow.edge_spline import edge_spline
 from kan_kernels.workflow.storage import SavedModel
 
 # pykan's switches for its own caches and files. They mean nothing here, and are accepted.
@@ -191,6 +192,7 @@ class KAN(KANStack, SavedModel):
     get_fun = inspecting.get_fun
     get_range = inspecting.get_range
 
+    edge_spline = edge_spline
     attribute = importance.importance
 
     @property

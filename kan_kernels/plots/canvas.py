@@ -1,46 +1,59 @@
 """What the plots share: the figure, the colours and the names."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from kan_kernels.layers.block import KANBlock
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Array = NDArray[np.float64]
+Names = Sequence[object]  # each is text, TeX between dollar signs, or a SymPy expression
 
 SPLINE_COLOUR = "#1f3b73"
 SYMBOLIC_COLOUR = "#c0392b"
 
 
-def new_figure(width: float, height: float, **options: Any) -> Any:
-    """A pyplot figure, so that `plt.show()` and notebooks find it."""
+def new_figure(width: float, height: float, layout: Literal["constrained"] | None) -> "Figure":
+    """A pyplot figure of this size in inches, so that `plt.show()` and notebooks find it."""
     try:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError('plots need matplotlib: pip install "kan_kernels[plot]"') from error
-    return pyplot.figure(figsize=(width, height), **options)
+    return pyplot.figure(figsize=(width, height), layout=layout)
 
 
 def labels(
-    argument: str, given: Sequence[Any] | None, names: Sequence[str] | None, letter: str, count: int
+    argument: str, given: Names | None, names: Sequence[str] | None, letter: str, count: int
 ) -> list[str]:
-    """Text for matplotlib. What the user passes may be TeX or SymPy; a column's name is not."""
+    """Text for matplotlib: the names that the user has `given`, else the data's, else symbols."""
     if given is None:
         if names is not None:
-            return [name.replace("$", r"\$") for name in names]
-        return [
-            f"${letter}_{{{index + 1}}}$" if count > 1 or letter == "x" else f"${letter}$"
-            for index in range(count)
-        ]
+            return [literal(name) for name in names]
+        if count == 1 and letter != "x":
+            return [f"${letter}$"]
+        return [symbol(letter, index) for index in range(count)]
     given = [given] if isinstance(given, str) else list(given)
     if len(given) != count:
         raise ValueError(f"{argument} must hold {count} names, got {len(given)}")
     return [text(each) for each in given]
 
 
-def text(label: Any) -> str:
-    """TeX only if all of it lies between dollar signs, and parses."""
+def symbol(letter: str, index: int) -> str:
+    return f"${letter}_{{{index + 1}}}$"
+
+
+def literal(name: str, longest: int | None = None) -> str:
+    """A name from the data, which matplotlib must not read as TeX."""
+    if longest is not None and len(name) > longest:
+        name = name[: longest - 1] + "…"
+    return name.replace("$", r"\$")
+
+
+def text(label: object) -> str:
+    """TeX only if all of the label lies between dollar signs, and parses."""
     if hasattr(label, "free_symbols"):
         import sympy
 
@@ -52,31 +65,6 @@ def text(label: Any) -> str:
         try:
             MathTextParser("path").parse(label)
         except ValueError:
-            return label.replace("$", r"\$")
+            return literal(label)
         return label
-    return label.replace("$", r"\$")
-
-
-def curves(block: KANBlock, source: int, inputs: Tensor, points: int) -> tuple[Any, Any]:
-    """x over the inputs' range, and the `(points, sums)` values of the edges from `source`."""
-    finite = inputs[inputs.isfinite()].double()
-    x = torch.linspace(0, 1, points).to(finite) * (finite.max() - finite.min()) + finite.min()
-    values = block.edge_values(source, x).numpy(force=True)
-    return x.numpy(force=True), np.where(np.isfinite(values), values, np.nan)
-
-
-def scale_labels(low: float, high: float) -> tuple[str, str]:
-    """The two ends, with enough digits to tell them apart."""
-    span = high - low
-    if not span > 1e-12 * abs(high):
-        return f"{low:.3g}", ""
-    digits = 2 + max(0, int(np.log10(max(abs(low), abs(high)) / span) + 0.7))
-
-    def label(value: float) -> str:
-        if abs(value) < 0.005 * span:
-            return "0"
-        rounded = float(f"{value:.{digits}g}")
-        plain = f"{rounded:.{max(digits, 5)}g}"
-        return plain.replace("e+0", "e").replace("e-0", "e-").replace("e+", "e").replace("-", "−")
-
-    return label(low), label(high)
+    return literal(label)

@@ -1,15 +1,24 @@
 """One edge, the features' importance, and the training history."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kan_kernels.bases.arguments import positive_int
+from kan_kernels.data.tables import Table
 from kan_kernels.layers.stack import KANStack
 from kan_kernels.plots import canvas
+from kan_kernels.plots.edges import edges_from
 from kan_kernels.workflow.data import points_for
 from kan_kernels.workflow.importance import importance
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_CURVE_PLACES = 400
+_BINS = 40
+_MOST_MARKED_STEPS = 80  # a longer history is drawn as a plain line
 
 
 def plot_edge(
@@ -17,38 +26,54 @@ def plot_edge(
     l: int,  # noqa: E741
     i: int,
     j: int,
-    x: Any = None,
-    in_vars: Sequence[Any] | None = None,
-) -> Any:
-    """Edge (l, i, j) over the range of its inputs, above their histogram."""
+    x: Table | None = None,
+    in_vars: canvas.Names | None = None,
+) -> "Figure":
+    """Draw one edge less its mean, over the range of its inputs, above their histogram.
+
+    Args:
+        l, i, j: the edge from node i of level l to sum j of the next level.
+        x: `(rows, in)` data; by default the rows that `fit` kept.
+        in_vars: names for the inputs, as text, `$TeX$` or SymPy.
+
+    Example:
+        >>> import kan_kernels as kk
+        >>> kk.KAN([2, 1]).plot_edge(0, 1, 0).axes[0].get_title()
+        'edge (0, 1, 0)'
+    """
     block = stack.block_with(l, i, j)
-    inputs = stack.activations(points_for(stack, x))[l][:, i]
-    places, values = canvas.curves(block, i, inputs, 400)
+    edges = edges_from(block, i, stack.activations(points_for(stack, x))[l][:, i], _CURVE_PLACES)
     names = canvas.labels("in_vars", in_vars, stack.feature_names, "x", stack.in_features)
     function = block.function_on(i, j)
-    figure = canvas.new_figure(5, 3.8, layout="constrained")
+    figure = canvas.new_figure(5, 3.8, "constrained")
     above, below = figure.subplots(2, sharex=True, height_ratios=[6, 1])
     colour = canvas.SYMBOLIC_COLOUR if function else canvas.SPLINE_COLOUR
-    above.plot(places, values[:, j], color=colour, linewidth=2)
+    above.plot(edges.x, edges.y[:, j], "o" if edges.are_points else "-", color=colour, linewidth=2)
     above.set_title(
         f"edge ({l}, {i}, {j})" + (f": {canvas.text(function.name)}" if function else "")
     )
-    above.set_ylabel("value")
+    above.set_ylabel("value, less its mean")
     above.grid(alpha=0.3)
-    below.hist(inputs[inputs.isfinite()].double().numpy(force=True), 40, color="0.7")
+    if edges.are_points:
+        counts = np.unique(edges.data, return_counts=True)[1]
+        below.vlines(edges.x, 0, counts, color="0.7", linewidth=8)
+        below.set(xticks=edges.x, ylim=(0, None))
+    else:
+        edges.axis.apply(below)
+        below.hist(edges.data, edges.axis.spread(_BINS + 1), color="0.7")
     below.set(xlabel=f"node {i} of level {l}" if l else names[stack.input_id[i]], yticks=[])
     below.set_ylabel("rows")
     return figure
 
 
 def plot_importance(
-    stack: KANStack, x: Any = None, in_vars: Sequence[Any] | None = None, most: int = 25
-) -> Any:
-    """A bar for each of the `most` important features."""
+    stack: KANStack, x: Table | None = None, in_vars: canvas.Names | None = None, most: int = 25
+) -> "Figure":
+    """Draw a bar for each of the `most` important features; see `plot_edge` for the rest."""
     scores = importance(stack, x).features.numpy(force=True)
     names = canvas.labels("in_vars", in_vars, stack.feature_names, "x", stack.in_features)
     order = np.argsort(-scores, kind="stable")[: positive_int("most", most)]
-    figure = canvas.new_figure(6, 1.1 + 0.28 * len(order), layout="constrained")
+    figure = canvas.new_figure(6, 1.1 + 0.28 * len(order), "constrained")
     axes = figure.subplots()
     bars = axes.barh(range(len(order)), scores[order], color=canvas.SPLINE_COLOUR)
     axes.bar_label(bars, fmt="%.2g", padding=3, fontsize=8)
@@ -61,8 +86,8 @@ def plot_importance(
     return figure
 
 
-def plot_history(*histories: Mapping[str, Sequence[float]]) -> Any:
-    """The histories that `fit` returned, end to end: the losses, then the penalty and metrics."""
+def plot_history(*histories: Mapping[str, Sequence[float]]) -> "Figure":
+    """Draw the histories that `fit` returned, end to end: losses, then the penalty and metrics."""
     names = list(dict.fromkeys(name for history in histories for name in history))
     if not histories or any("train_loss" not in history for history in histories):
         raise ValueError("plot_history takes one or more of the dictionaries that fit returns")
@@ -78,7 +103,7 @@ def plot_history(*histories: Mapping[str, Sequence[float]]) -> Any:
         n for n in names if n not in losses and (n != "reg" or np.nan_to_num(series[n]).any())
     ]
     panels = [group for group in (losses, *([name] for name in others)) if group]
-    figure = canvas.new_figure(6, 1.4 + 1.8 * len(panels), layout="constrained")
+    figure = canvas.new_figure(6, 1.4 + 1.8 * len(panels), "constrained")
     for axes, group in zip(
         figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels, strict=True
     ):
@@ -86,7 +111,7 @@ def plot_history(*histories: Mapping[str, Sequence[float]]) -> Any:
             axes.plot(
                 1 + np.arange(sum(lengths)),
                 series[name],
-                marker="." if sum(lengths) < 80 else None,
+                marker="." if sum(lengths) < _MOST_MARKED_STEPS else None,
                 label=name,
             )
         for end in np.cumsum(lengths)[:-1]:

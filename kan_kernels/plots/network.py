@@ -5,26 +5,37 @@ sum. Its curves then stay readable, where a single line of them would not.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from kan_kernels.bases.arguments import positive_int
 from kan_kernels.data.sampling import bounded_rows
+from kan_kernels.data.tables import Table
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.stack import KANStack
 from kan_kernels.plots import canvas
-from kan_kernels.plots.sheet import Sheet
+from kan_kernels.plots.axis import scale_labels, short
+from kan_kernels.plots.canvas import Array
+from kan_kernels.plots.edges import Edges, edges_from
+from kan_kernels.plots.sheet import Colour, Shape, Sheet, Text
 from kan_kernels.workflow.data import points_for
 from kan_kernels.workflow.importance import edge_scores, importance
 
-_BOX = np.array([0.72, 0.56])
-_PITCH = np.array([1.16, 0.84])
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Places = dict[int, Array]  # where each node is drawn
+
+_BOX = np.array([0.72, 0.56])  # the frame around a curve, in inches
+_PITCH = np.array([1.16, 0.84])  # from one frame to the next
 _ONE_LINE = 10  # a layer with at most so many edges has them side by side
-_MOST_NODES = 12
-_FAINTEST = 0.18
+_MOST_NODES = 12  # of a level; more would not be readable on a page
+_FAINTEST = 0.18  # the opacity of an edge of no importance
+_CURVE_PLACES = 120
+_MARKED_ROWS = 30
+_WIRE = (0.6, 0.6, 0.6, 0.8)
 
 
 class _Layer(NamedTuple):
@@ -46,22 +57,26 @@ class _Layer(NamedTuple):
 
 def plot_network(
     stack: KANStack,
-    x: Any = None,
+    x: Table | None = None,
     *,
     beta: float = 3.0,
     metric: str = "backward",
-    in_vars: Sequence[Any] | None = None,
-    out_vars: Sequence[Any] | None = None,
+    in_vars: canvas.Names | None = None,
+    out_vars: canvas.Names | None = None,
     title: str | None = None,
     scale: float = 0.5,
     varscale: float = 1.0,
     tick: bool = True,
     sample: bool = False,
     max_edges: int = 100,
-) -> Any:
+) -> "Figure":
     """Draw the network from the inputs up. Symbolic edges are red, and named.
 
+    Each curve is drawn less its mean. An input with only a few values gets points, and a skewed
+    one a logarithmic axis.
+
     Args:
+        x: `(rows, in)` data; by default the rows that `fit` kept.
         beta: an edge's opacity is `tanh(beta · importance)`, with its layer's strongest as 1.
         metric: what counts as importance. "backward" is an edge's share of the outputs' spread,
             "forward_u" its own spread, and "forward_n" that divided by the spread of its input.
@@ -70,6 +85,12 @@ def plot_network(
         tick: whether to give each curve's range of x and of its values.
         sample: whether to mark some of the data on each curve.
         max_edges: the most edges of one layer to draw; the strongest are chosen.
+
+    Example:
+        >>> import kan_kernels as kk
+        >>> figure = kk.KAN([2, 3, 1]).plot(in_vars=["mass", "speed"], out_vars=["energy"])
+        >>> [text.get_text() for text in figure.axes[0].texts]
+        ['mass', 'speed', 'energy']
     """
     if not (beta >= 0 and scale > 0):
         raise ValueError(f"beta and scale must be positive, got {beta!r} and {scale!r}")
@@ -77,7 +98,7 @@ def plot_network(
         in_use = dict(zip(stack.input_id, in_vars, strict=True))
         in_vars = [in_use.get(column, "") for column in range(stack.in_features)]
     inputs = canvas.labels("in_vars", in_vars, stack.feature_names, "x", stack.in_features)
-    outputs = canvas.labels("out_vars", out_vars, None, "y", stack.out_features)
+    outputs = canvas.labels("out_vars", out_vars, stack.target_names, "y", stack.out_features)
     points = points_for(stack, x)
     points = points[bounded_rows(points)]
     values, scores = stack.activations(points), importance(stack, points)
@@ -129,11 +150,11 @@ class _Drawing(NamedTuple):
     block: KANBlock
     layer: _Layer
     inputs: Tensor
-    opacity: Any
+    opacity: Array
     tick: bool
     sample: bool
 
-    def draw(self, sources: dict[int, Any], names: list[str]) -> dict[int, Any]:
+    def draw(self, sources: Places, names: list[str]) -> Places:
         """Draw the layer above its source nodes, and return where its own nodes are."""
         sheet, layer, floor = self.sheet, self.layer, next(iter(sources.values()))[1]
         if layer.is_table:
@@ -148,15 +169,15 @@ class _Drawing(NamedTuple):
                 sheet.line([sources[source], centre - half], colour)
                 sheet.line([centre + half, sums[target]], colour)
         for source in dict.fromkeys(source for source, _ in layer.edges):
-            x, curves = canvas.curves(self.block, source, self.inputs[:, source], 120)
+            edges = edges_from(self.block, source, self.inputs[:, source], _CURVE_PLACES)
             for (start, target), centre in boxes.items():
                 if start == source:
-                    self._edge(source, target, centre, x, curves[:, target])
+                    self._edge(source, target, centre, edges)
         return self._nodes(sums)
 
     def _table(
-        self, sources: dict[int, Any], sums: dict[int, Any], names: list[str], floor: float
-    ) -> dict[tuple[int, int], Any]:
+        self, sources: Places, sums: Places, names: list[str], floor: float
+    ) -> dict[tuple[int, int], Array]:
         sheet, count = self.sheet, len(sources)
         heights = {source: floor + (row + 0.55) * _PITCH[1] for row, source in enumerate(sources)}
         right = max(place[0] for place in sums.values())
@@ -164,19 +185,19 @@ class _Drawing(NamedTuple):
             # Each source's wire runs round the left of the table to its row.
             lane, turn = -0.3 - 0.06 * row, floor - 0.05 - 0.24 * row / count
             corners = [(start[0], turn), (lane, turn), (lane, heights[source])]
-            sheet.line([start, *corners, (right, heights[source])], (0.6, 0.6, 0.6, 0.8), 0.7)
+            sheet.line([start, *corners, (right, heights[source])], _WIRE, 0.7)
             sheet.name((sheet.width + 0.02, heights[source]), names[row], "side", 9, 1)
         sheet.margin = max(sheet.margin, 0.4 + 0.06 * count)
         for target, end in sums.items():
             lowest = min((heights[i] for i, j in self.layer.edges if j == target), default=end[1])
-            sheet.line([(end[0], lowest), end], (0.6, 0.6, 0.6, 0.8), 0.7)
+            sheet.line([(end[0], lowest), end], _WIRE, 0.7)
         return {(i, j): np.array([sums[j][0], heights[i]]) for i, j in self.layer.edges}
 
-    def _nodes(self, sums: dict[int, Any]) -> dict[int, Any]:
+    def _nodes(self, sums: Places) -> Places:
         block, sheet, factors = self.block, self.sheet, self.block.factors
         rise = 0.5 * any(node >= block.plain_count for node in self.layer.nodes)
         for index, place in sums.items():  # the j of an edge (l, i, j)
-            sheet.figures(place + (0.15, -0.04), str(index) * (block.sum_count > 1), 0, "0.3")
+            sheet.digits(place + (0.15, -0.04), str(index) * (block.sum_count > 1), 0, "0.3")
         places = {}
         for node in self.layer.nodes:
             own = [sums[index] for index in factors[node]]
@@ -188,38 +209,48 @@ class _Drawing(NamedTuple):
                 sheet.node(places[node], "×" if len(own) > 1 else "")
         return places
 
-    def _colour(self, source: int, target: int) -> Any:
+    def _colour(self, source: int, target: int) -> Colour:
         from matplotlib.colors import to_rgba
 
         symbolic = self.block.function_on(source, target)
         colour = canvas.SYMBOLIC_COLOUR if symbolic else canvas.SPLINE_COLOUR
         return to_rgba(colour, float(self.opacity[source, target]))
 
-    def _edge(self, source: int, target: int, centre: Any, x: Any, y: Any) -> None:
-        sheet, colour = self.sheet, self._colour(source, target)
+    def _edge(self, source: int, target: int, centre: Array, edges: Edges) -> None:
+        sheet, colour, axis = self.sheet, self._colour(source, target), edges.axis
+        x, y = axis.position(edges.x), edges.y[:, target]
         low, high = np.array([x[0], np.nanmin(y)]), np.array([x[-1], np.nanmax(y)])
-        span = np.where(high - low > 1e-7 * np.abs(high), high - low, math.inf)
+        span = np.where(high > low, high - low, math.inf)
 
-        def placed(x: Any, y: Any) -> Any:
+        def placed(x: Array, y: Array) -> Array:
             return centre + 0.88 * _BOX * (np.stack([x, y], 1) - (low + high) / 2) / span
 
-        sheet.boxes.append((centre + _BOX / 2 * [(-1, -1), (1, -1), (1, 1), (-1, 1)], colour))
-        sheet.curves.append((placed(x, y), colour))
+        corners = centre + _BOX / 2 * [(-1, -1), (1, -1), (1, 1), (-1, 1)]
+        sheet.boxes.append(Shape(corners, colour))
+        if edges.are_points:
+            sheet.dots += [Shape(dot, colour, 22) for dot in placed(x, y)]
+        else:
+            sheet.curves.append(Shape(placed(x, y), colour, 1.7))
         if self.sample:
-            rows = (
-                self.inputs[:: math.ceil(len(self.inputs) / 30), source].double().numpy(force=True)
-            )
-            sheet.dots += [(dot, colour) for dot in placed(rows, np.interp(rows, x, y))]
-        ink = (0.15, 0.15, 0.15, max(colour[3], 0.5))
+            rows = axis.position(edges.data[:: math.ceil(len(edges.data) / _MARKED_ROWS)])
+            sheet.dots += [Shape(dot, colour, 9) for dot in placed(rows, np.interp(rows, x, y))]
         if self.tick:
-            (left, right), (bottom, top) = map(canvas.scale_labels, low, high)
+            ink = (0.15, 0.15, 0.15, max(float(self.opacity[source, target]), 0.5))
+            left, right = scale_labels(axis.low, axis.high)
+            bottom, top = scale_labels(low[1], high[1])
             corner, (width, height) = centre - _BOX / 2, _BOX
-            sheet.figures(corner + (0, -0.11), left, 0, ink)
-            sheet.figures(corner + (width, -0.11), right, 1, ink)
-            sheet.figures(corner + (-0.03, 0.01), bottom, 1, ink)
-            sheet.figures(corner + (-0.03, height - 0.08), top, 1, ink)
+            if axis.scale != "linear":
+                left = short(axis.low, 2)
+                sheet.digits(corner + (width, height + 0.04), f"{axis.scale}-axis", 1, ink)
+            sheet.digits(corner + (0, -0.11), left, 0, ink)
+            sheet.digits(corner + (width, -0.11), right, 1, ink)
+            sheet.digits(corner + (-0.03, 0.01), bottom, 1, ink)
+            sheet.digits(corner + (-0.03, height - 0.08), top, 1, ink)
         if function := self.block.function_on(source, target):
             place = centre + (-_BOX[0] / 2, _BOX[1] / 2 + 0.02)
-            options: dict[str, Any] = {"color": canvas.SYMBOLIC_COLOUR, "va": "bottom"}
-            options["bbox"] = {"color": "w", "pad": 0}
-            sheet.texts.append((place, canvas.text(function.name), 9, options))
+            style = {
+                "color": canvas.SYMBOLIC_COLOUR,
+                "va": "bottom",
+                "bbox": {"color": "w", "pad": 0},
+            }
+            sheet.texts.append(Text(place, canvas.text(function.name), 9, style))

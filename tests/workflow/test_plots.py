@@ -83,3 +83,24 @@ def test_a_wide_network_shows_its_strongest_edges():
     assert len(drawn(figure, "curves").get_segments()) == 80
     assert {"$x_{124}$", "the strongest 80 of 12080 edges"} <= set(texts(figure))
     assert max(figure.get_size_inches()) < 30
+
+
+def test_edges_are_centred_and_drawn_as_their_inputs_call_for():
+    draw = np.random.default_rng(0)
+    x = np.c_[draw.lognormal(0, 2, 300), draw.integers(0, 2, 300), draw.normal(size=300)]
+    model = kk.KAN([3, 1], seed=0)
+    model.fit(x, np.log(x[:, 0]) + 3 * x[:, 1] + x[:, 2], **QUIET)
+    model.blocks[0].splines.coefficients.data += 100
+    model.target_names = ["$ yield $"]
+    skewed, flag, plain = (model.plot_edge(0, i, 0).axes[0] for i in range(3))
+    assert (skewed.get_xscale(), plain.get_xscale()) == ("log", "linear")
+    places, values = plain.lines[0].get_data()
+    np.testing.assert_allclose(values, places - x[:, 2].mean(), atol=0.05)
+    assert flag.lines[0].get_linestyle() == "None"
+    np.testing.assert_allclose(
+        flag.lines[0].get_ydata(), 3 * (np.r_[0, 1] - x[:, 1].mean()), atol=0.05
+    )
+    figure = model.plot()
+    assert len(drawn(figure, "curves").get_segments()) == 2
+    assert len(drawn(figure, "points").get_offsets()) == 2
+    assert r"\$ yield \$" in texts(figure)
