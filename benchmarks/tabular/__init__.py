@@ -1,0 +1,1 @@
+"""The estimators beside other learners, on real tables."""
