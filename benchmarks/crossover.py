@@ -1,6 +1,6 @@
-"""Time two back ends on the same spline layers, beside the one that is chosen automatically.
+"""Time back ends on the same spline layers, beside the one that is chosen automatically.
 
-On a GPU this shows whether the cost model in `backends/costs.py` picks the faster one.
+On a GPU this shows whether the cost model in `backends/costs.py` picks the fastest.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from kan_kernels.bases.options import LINEAR_SPLINE, EdgeOptions
 SHAPES = [
     (65536, 64, 64, 5), (65536, 64, 64, 20), (65536, 64, 64, 50), (65536, 64, 64, 100),  # grid
     (65536, 4, 64, 5), (65536, 64, 4, 5), (65536, 16, 16, 5), (65536, 256, 256, 5),  # width
+    (8192, 512, 512, 5), (8192, 1024, 1024, 5),
     (256, 64, 64, 5), (4096, 64, 64, 5), (16384, 64, 64, 5),  # batch
 ]  # fmt: skip
 
@@ -37,8 +38,8 @@ def time_shape(setting: Setting, backends: list[str], shape: tuple[int, ...]) ->
     layer, x = spline_layer(setting, *shape), setting.uniform(*shape[:2])
     step = training(layer, x)
     jobs = {backend: partial(on_backend, backend, step) for backend in backends}
-    first, second = (job().double() for job in jobs.values())
-    difference = float((first - second).norm() / first.norm())
+    first, *others = (job().double() for job in jobs.values())
+    difference = max(float((first - other).norm() / first.norm()) for other in others)
     if not difference < torch.finfo(setting.dtype).eps ** 0.5:
         raise RuntimeError(f"{shape}: the back ends' gradients differ by {difference:.3g}")
     ms = median_ms(jobs, setting.device)
@@ -47,7 +48,7 @@ def time_shape(setting: Setting, backends: list[str], shape: tuple[int, ...]) ->
     return {
         "batch, in, out, grid": str(shape),
         **{f"{backend} ms": value for backend, value in ms.items()},
-        "faster": min(ms, key=ms.__getitem__),
+        "fastest": min(ms, key=ms.__getitem__),
         "chosen": choose(AUTO, KernelCall("edges", options, x, layer.coefficients, inputs)),
     }
 
@@ -55,7 +56,7 @@ def time_shape(setting: Setting, backends: list[str], shape: tuple[int, ...]) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--backends", nargs=2, default=["triton", "cuda"])
+    parser.add_argument("--backends", nargs="+", default=["triton", "cuda", "dense"])
     parser.add_argument(
         "--dtype", default="float32", choices=["float32", "float64", "bfloat16", "float16"]
     )

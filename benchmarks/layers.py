@@ -27,6 +27,7 @@ SUITES: dict[str, tuple[Callable[..., Case], list[tuple[int, ...]]]] = {
             (100000, 5, 1, 5),
         ],
     ),
+    "candidates": (spline_cases.candidates, QUICK_SHAPES),
     "no-compiler": (
         spline_cases.no_compiler,
         [

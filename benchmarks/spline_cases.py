@@ -10,7 +10,13 @@ from torch import Tensor, nn
 import kan_kernels as kk
 from benchmarks.case import Case, Contender, Setting, compiled, parameters_of, training
 from benchmarks.measure import Job
-from benchmarks.spline_peers import DenseKANLayer, PykanLayer, dense_basis, inkan_layer
+from benchmarks.spline_peers import (
+    ClosedFormKANLayer,
+    DenseKANLayer,
+    PykanLayer,
+    dense_basis,
+    inkan_layer,
+)
 from kan_kernels.backends import cpu
 
 _PYKAN_MOST_EDGE_VALUES = 2e7  # it keeps several batch x in x out tensors
@@ -54,6 +60,28 @@ def spline(setting: Setting, *shape: int) -> Case:
     peers = all_peers(layer, shape[0], setting.thorough)
     linear = nn.Linear(*shape[1:3], **setting.like)
     return Case(str(shape), setting.uniform(*shape[:2]), layer, peers, {"nn.Linear": linear})
+
+
+class _OnBackend(nn.Module):
+    def __init__(self, layer: nn.Module, backend: str) -> None:
+        super().__init__()
+        self.layer, self.backend = layer, backend
+
+    def forward(self, x: Tensor) -> Tensor:
+        with kk.use_backend(self.backend):
+            return self.layer(x)
+
+
+def candidates(setting: Setting, *shape: int) -> Case:
+    """A training step on the back end that is chosen, on each one forced, and of the best peers."""
+    layer = spline_layer(setting, *shape)
+    peers = fast_peers(layer, thorough=False) | {"closed form": ClosedFormKANLayer(layer)}
+    peers |= {f"{name} compiled": compiled(peer) for name, peer in peers.items()}
+    backends = ("cpu", "dense") if setting.device == "cpu" else ("triton", "cuda", "dense")
+    yardsticks: dict[str, Contender] = {f"on {name}": _OnBackend(layer, name) for name in backends}
+    yardsticks["nn.Linear"] = nn.Linear(*shape[1:3], **setting.like)
+    x = setting.uniform(*shape[:2])
+    return Case(str(shape), x, layer, peers, yardsticks, {"training": training})
 
 
 def no_compiler(setting: Setting, *shape: int) -> Case:

@@ -35,6 +35,18 @@ class DenseKANLayer(nn.Module):
         return torch.addmm(base, basis.flatten(1), weights.flatten(0, 1))
 
 
+class ClosedFormKANLayer(DenseKANLayer):
+    """Cubics on even knots with no recursion, and one product. It is meant to be compiled."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        centres, spacing = self.knots[0, 2:-2], self.knots[0, 1] - self.knots[0, 0]
+        steps = ((x.unsqueeze(-1) - centres) / spacing).abs()
+        basis = (F.relu(2 - steps) ** 3 - 4 * F.relu(1 - steps) ** 3) / 6
+        columns = torch.cat([basis.to(x.dtype).flatten(1), F.silu(x)], 1)
+        splines = self.coefficients * self.spline_scale.unsqueeze(1)
+        return F.linear(columns, torch.cat([splines.flatten(0, 1), self.base_weight]).T, self.bias)
+
+
 class PlainGroupKANLayer(nn.Module):
     def __init__(self, layer: kk.GroupKANLayer) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What only a real GPU can show, for the Triton and the CUDA kernels alike."""
+"""What only a real GPU can show, for each back end that runs there."""
 
 import dataclasses
 from unittest import mock
@@ -7,16 +7,16 @@ import pytest
 import torch
 
 import kan_kernels as kk
-from kan_kernels.accuracy import derivatives, mismatches
+from kan_kernels.accuracy import FLOOR_ULPS, derivatives, mismatches
 from kan_kernels.backends import registry
 from kan_kernels.backends.forcing import forced_backend
-from kan_kernels.bases.options import RbfOptions
+from kan_kernels.bases.options import GAUSSIAN, EdgeOptions, RbfOptions
 from kan_kernels.ops.basis import basis
 from kan_kernels.ops.edges import edges
 from kan_kernels.ops.rbf import rbf
 from kan_kernels.selfcheck import CASES, CUBIC, Case
 from tests.cases import DTYPES, make_inputs
-from tests.targets import TARGETS, kernels_used
+from tests.targets import Target, kernels_used
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -26,9 +26,10 @@ each_op = pytest.mark.parametrize(
 
 DEVICE = "cuda"
 INDEX_LIMIT = 2**31
+REPEATS = 50
 
 
-@pytest.fixture(params=[each for each in TARGETS if each.name in ("triton", "cuda")], ids=str)
+@pytest.fixture(params=[Target(name, DEVICE) for name in ("triton", "cuda", "dense")], ids=str)
 def gpu(request):
     with request.param.forced():
         yield request.param
@@ -149,6 +150,36 @@ def test_a_long_batch_is_accurate_and_repeats_bit_for_bit(gpu, case):
     with gpu.running():
         assert_identical(step(case, inputs), step(case, inputs))
         assert not case.mismatches(inputs)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"),
+    [(torch.bfloat16, "highest"), (torch.float16, "highest"), (torch.float32, "high")],
+    ids=["bfloat16", "float16", "tf32"],
+)
+@pytest.mark.parametrize(
+    ("options", "knot_count"),
+    [(CUBIC, 12), (CUBIC, 27), (EdgeOptions(GAUSSIAN, 0), 16)],
+    ids=["grid-5", "grid-20", "gaussian"],
+)
+def test_a_large_layer_repeats_under_load(options, knot_count, dtype, precision):
+    """A race with a running product shows only now and then, and only on a busy card."""
+    case = Case("", edges, options, (16384, 256, 256), knot_count)
+    inputs, before = case.inputs(dtype, DEVICE), torch.get_float32_matmul_precision()
+    results = derivatives(case.run)
+    with kk.use_backend("reference"):
+        exact = results(*(each if each is None else each.double() for each in inputs))
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with kk.use_backend("triton"):
+            found, first = results(*inputs), step(case, inputs)
+            for _ in range(REPEATS):
+                assert_identical(step(case, inputs), first)
+    finally:
+        torch.set_float32_matmul_precision(before)
+    eps = torch.finfo(torch.float16 if dtype is torch.float32 else dtype).eps
+    for name, truth in exact.items():
+        assert (found[name] - truth).abs().max() <= FLOOR_ULPS * eps * truth.abs().max(), name
 
 
 @each_op

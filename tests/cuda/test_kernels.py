@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from kan_kernels import selfcheck
 from kan_kernels.accuracy import derivatives, mismatches
 from kan_kernels.backends import cuda
+from kan_kernels.backends.cuda import basis as cuda_basis
 from kan_kernels.backends.cuda import native
 from kan_kernels.bases.options import (
     GAUSSIAN,
@@ -122,11 +123,19 @@ def test_the_order_of_blocks_and_threads_changes_no_bit(case):
     torch.testing.assert_close(results(False), results(True), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kilobytes", [100, 164, 228])  # sm_86, sm_80 and sm_90
+@pytest.mark.parametrize("kilobytes", [64, 100, 164, 228])  # sm_75, sm_86, sm_80 and sm_90
 @pytest.mark.parametrize("basis_count", [103, 1024, cuda.MAX_BASIS_COUNT])
 def test_the_finest_grids_fit_in_shared_memory(basis_count, kilobytes):
     with harness.standing_in(shared_bytes=1024 * kilobytes):
         check(Case("", edges, EdgeOptions(GAUSSIAN, 0), (20, 1, 6), basis_count))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_basis_in_another_dtype_than_x(dtype):
+    x, knots = Case("", basis, CUBIC, (20, 3, 0), 12).inputs(torch.float32, "cpu")
+    with harness.standing_in():
+        exact, rounded = (cuda_basis.forward(CUBIC, x, knots, each) for each in (None, dtype))
+    assert torch.equal(rounded, exact.to(dtype))
 
 
 def test_a_failed_launch_raises():

@@ -98,6 +98,9 @@ _RARE = {
     "derivative-half": Call("edges", torch.bfloat16, options=CUBIC.differentiated(), tf32=True),
     "fine-quintic": Call("edges", torch.bfloat16, 128, EdgeOptions(LINEAR_SPLINE, 5), 51),
     "fine-sums": Call("edge_sums", torch.float16, 1, EdgeOptions(LINEAR_SPLINE, 1), 14),
+    "gaussian-float64": Call("basis", torch.float64, options=EdgeOptions(GAUSSIAN, 0)),
+    "legendre-float64": Call("basis", torch.float64, options=EdgeOptions(LEGENDRE, 9), knots=0),
+    "fourier-float64": Call("basis", torch.float64, options=EdgeOptions(FOURIER, 5), knots=0),
     "few-rows": Call("edges", torch.bfloat16, batch=512, in_features=784),
     # Triton makes a constant of a size of 1.
     "one-edge": Call("edges", torch.float32, 1, EdgeOptions(LINEAR_SPLINE, 1), 4, in_features=1),

@@ -37,9 +37,7 @@ def scan(request):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        prog="python -m tests.triton_backend.scan", description=__doc__
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "patterns",
         nargs="*",

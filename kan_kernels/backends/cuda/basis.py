@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from kan_kernels.backends.cuda import native
+from kan_kernels.backends.interface import BasisFields
 from kan_kernels.bases.options import EdgeOptions
 
 
@@ -17,7 +18,7 @@ def forward(
 
 
 def backward(
-    options: EdgeOptions, needs: tuple[bool, ...], grad: Tensor, x: Tensor, knots: Tensor
+    options: EdgeOptions, needs: BasisFields[bool], grad: Tensor, x: Tensor, knots: Tensor
 ) -> list[Tensor | None]:
     by_x = x.new_empty(x.shape)
     _launch("basis_backward", options, x, knots, grad.to(x.dtype), by_x)

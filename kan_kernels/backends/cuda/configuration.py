@@ -1,26 +1,22 @@
 """Which compiled kernels a call runs."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
-from torch import Tensor
-
-from kan_kernels.bases.options import EdgeOptions, RbfOptions
+from kan_kernels.backends.interface import EdgeInputs, EdgeSumInputs, Options, Tensors
 
 # The sizes at which csrc/cuda/ changes to another kernel.
 _PACK = 4  # outputs that a thread takes at once, in a layer of more than two packs
 _LONG_COLUMN = 1024  # basis functions, above which the weights' gradient stops taking pairs
 
 
-def configuration(
-    op: str, options: EdgeOptions | RbfOptions, inputs: Sequence[Tensor | None]
-) -> Hashable:
-    """A key that is equal for calls that run the same kernels. It reads no values."""
-    tensors = [tensor for tensor in inputs if tensor is not None]
-    kinds = tuple(None if tensor is None else (tensor.dtype, tensor.dim()) for tensor in inputs)
-    sizes: Hashable = None
+def configuration(op: str, options: Options, inputs: Tensors) -> Hashable:
+    """A key from the shapes. Calls with the same op, options, dtypes and key share kernels."""
+    if op == "basis":
+        return None
     if op == "rbf":
-        sizes = (tensors[0].shape[1] - 1).bit_length()  # a centre is padded to a power of two
-    elif op != "basis":
-        _, count, outputs = next(tensor for tensor in tensors if tensor.dim() == 3).shape
-        sizes = (count > _LONG_COLUMN, outputs % _PACK, min((outputs - 1) // _PACK, 2))
-    return op, options, kinds, sizes
+        x, *_ = inputs
+        assert x is not None
+        return (x.shape[1] - 1).bit_length()  # a centre is padded to a power of two
+    named = EdgeInputs._make(inputs) if op == "edges" else EdgeSumInputs._make(inputs)
+    _, count, outputs = named.coefficients.shape
+    return count > _LONG_COLUMN, outputs % _PACK, min((outputs - 1) // _PACK, 2)

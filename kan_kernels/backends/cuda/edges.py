@@ -1,28 +1,28 @@
 """Launches `csrc/cuda/edges_forward.cu` and `edges_backward.cu`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from kan_kernels.backends.cuda import native
-from kan_kernels.backends.cuda.native import dense
+from kan_kernels.backends.cuda.native import contiguous
+from kan_kernels.backends.interface import EdgeFields, EdgeInputs
 from kan_kernels.bases.options import EdgeOptions
 
 
-def forward(options: EdgeOptions, *inputs: Any) -> Tensor:
-    layer = Layer(options, *inputs)
+def forward(options: EdgeOptions, *inputs: Tensor | None) -> Tensor:
+    layer = Layer(options, EdgeInputs._make(inputs))
     y = layer.coefficients.new_empty(layer.batch, layer.out_features)
     layer.launch("edges_forward", layer.bias, y)
     return y
 
 
 def backward(
-    options: EdgeOptions, needs: tuple[bool, ...], grad: Tensor, *inputs: Any
+    options: EdgeOptions, needs: EdgeFields[bool], grad: Tensor, *inputs: Tensor | None
 ) -> list[Tensor | None]:
-    layer = Layer(options, *inputs)
-    sources = dense(layer.coefficients.dtype, grad)
-    by_x, *by_weights = layer.gradients("edges_backward", sources, needs[0], needs[3:])
+    layer = Layer(options, EdgeInputs._make(inputs))
+    sources = [contiguous(grad, layer.coefficients.dtype)]
+    wanted = (needs.coefficients, needs.scale, needs.base_weight, needs.bias)
+    by_x, *by_weights = layer.gradients("edges_backward", sources, needs.x, wanted)
     return [by_x, None, None, *by_weights]
 
 
@@ -34,17 +34,15 @@ class Layer:
         "batch", "out_features",
     )  # fmt: skip
 
-    def __init__(
-        self, options: EdgeOptions, x: Tensor, factor: Tensor | None, knots: Tensor, *weights: Any
-    ) -> None:
-        self.options = options
-        self.x, self.factor = dense(x.dtype, x, factor)
-        self.knots = knots
-        self.coefficients: Tensor
-        self.coefficients, self.scale, self.base_weight, self.bias = dense(
-            weights[0].dtype, *weights
-        )
-        self.batch, self.out_features = x.shape[0], weights[0].shape[2]
+    def __init__(self, options: EdgeOptions, inputs: EdgeInputs) -> None:
+        x, dtype = inputs.x, inputs.coefficients.dtype
+        self.options, self.knots = options, inputs.knots
+        self.x, self.factor = x.contiguous(), contiguous(inputs.factor, x.dtype)
+        self.coefficients = inputs.coefficients.contiguous()
+        self.scale = contiguous(inputs.scale, dtype)
+        self.base_weight = contiguous(inputs.base_weight, dtype)
+        self.bias = contiguous(inputs.bias, dtype)
+        self.batch, self.out_features = x.shape[0], inputs.coefficients.shape[2]
 
     def launch(self, kernel: str, *fields: Tensor | int | None) -> None:
         """Run a kernel whose arguments begin with `Layer` of csrc/cuda/layer.h."""

@@ -2,7 +2,8 @@
 
 import importlib
 from importlib.util import find_spec
-from typing import Any
+from types import ModuleType
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -16,9 +17,12 @@ _NAME = "kan_kernels._cuda"
 _ENOUGH_BLOCKS = 1024
 _SCRATCH_VALUES = 1 << 23
 
-module: Any = importlib.import_module(_NAME) if find_spec(_NAME) else None
+module: ModuleType | None = importlib.import_module(_NAME) if find_spec(_NAME) else None
 current_device = torch.cuda.current_device
-current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # not in CPU builds
+
+
+def current_stream(device: int) -> int:
+    return torch.cuda.current_stream(device).cuda_stream
 
 
 def launch(kernel: str, device: int, *fields: Tensor | int | None) -> None:
@@ -30,12 +34,15 @@ def launch(kernel: str, device: int, *fields: Tensor | int | None) -> None:
             getattr(module, kernel)(0, current_stream(device), *fields)
 
 
-def dense(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
-    """The tensors in one dtype, and contiguous so that gradients made like them are too."""
-    return [
-        t if t is None or (t.dtype is dtype and t.is_contiguous()) else t.to(dtype).contiguous()
-        for t in tensors
-    ]
+@overload
+def contiguous(tensor: Tensor, dtype: torch.dtype) -> Tensor: ...
+@overload
+def contiguous(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None: ...
+def contiguous(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """The tensor in that dtype, and contiguous so that a gradient made like it is too."""
+    if tensor is None or (tensor.dtype is dtype and tensor.is_contiguous()):
+        return tensor
+    return tensor.to(dtype).contiguous()
 
 
 def samples(options: EdgeOptions, x: Tensor, knots: Tensor) -> tuple[Tensor | int, ...]:

@@ -82,7 +82,7 @@ def _gaussians(x: tl.tensor, table: tl.tuple, ORDER: tl.constexpr) -> tl.tuple:
     for j in tl.static_range(CHUNK):
         u = (x - table[j]) * inverse_spacing
         if ORDER > 0:  # exp gives 0 beyond this, and nothing overflows
-            u = tl.clamp(u, -40.0, 40.0, tl.PropagateNan.ALL)
+            u = tl.minimum(tl.maximum(u, -40.0, tl.PropagateNan.ALL), 40.0, tl.PropagateNan.ALL)
         value = exponential(u * u, -1)
         lower = value
         for n in tl.static_range(ORDER):  # Hermite's recurrence
