@@ -136,7 +136,7 @@ def tests(plan: Plan) -> Steps:
     files = [f"tests/test_{name}.py" for name in ("edges", "basis", "gaussian", "edge_sums", "rbf")]
     files += ["tests/triton_backend/test_kernels.py", "tests/drop_in"]
     for backend in ("cuda", "triton"):
-        yield plan.pytest(backend, *files, "-k", backend)
+        yield plan.pytest(f"shared-{backend}", *files, "-k", backend)
 
 
 PARTS: dict[str, Callable[[Plan], Steps]] = {

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from kan_kernels.backends import costs
 from kan_kernels.backends.interface import Options
 from kan_kernels.bases.options import GAUSSIAN, EdgeOptions
 
@@ -16,6 +17,7 @@ ABSENCE: str | None = (
 )
 
 MAX_BASIS_COUNT = 4000  # one edge's gradient has to fit in shared memory
+MAX_TURING_BASIS_COUNT = 3000  # cards before sm_80 may have only 64 KiB of it
 MAX_WIDTH = 1 << 28  # the bytes in one row have to fit in 32 bits
 MAX_RBF_INPUTS = 16  # a centre has to fit in registers
 
@@ -26,6 +28,9 @@ def decline(op: str, x: Tensor, weights: Tensor, options: Options = ()) -> str |
     if op in ("edges", "edge_sums"):
         if weights.shape[1] > MAX_BASIS_COUNT:
             return f"it takes at most {MAX_BASIS_COUNT} basis functions per edge"
+        is_fine = weights.shape[1] > MAX_TURING_BASIS_COUNT
+        if is_fine and x.is_cuda and costs.card(x.device).capability < (8, 0):
+            return f"on this card it takes at most {MAX_TURING_BASIS_COUNT} basis functions"
         if weights.shape[0] > MAX_WIDTH or weights.shape[2] > MAX_WIDTH:
             return f"it takes at most {MAX_WIDTH} inputs and outputs"
     elif op == "rbf":
