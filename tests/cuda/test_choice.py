@@ -13,6 +13,8 @@ from kan_kernels.backends.interface import KernelCall
 from kan_kernels.bases.options import LINEAR_SPLINE, EdgeOptions, RbfOptions
 from tests.cases import DTYPES
 
+H100, T4 = costs.Card(132, (9, 0)), costs.Card(40, (7, 5))
+
 
 @pytest.fixture(autouse=True)
 def both_installed():
@@ -23,7 +25,7 @@ def both_installed():
         yield
 
 
-def chosen(op, x_shape, weights_shape, dtype=torch.float32):
+def chosen(op, x_shape, weights_shape, dtype=torch.float32, card=H100):
     with FakeTensorMode():
         x, weights = (
             torch.empty(s, dtype=dtype, device="cuda:0") for s in (x_shape, weights_shape)
@@ -31,7 +33,7 @@ def chosen(op, x_shape, weights_shape, dtype=torch.float32):
     options = RbfOptions(0) if op == "rbf" else EdgeOptions(LINEAR_SPLINE, 3)
     with (
         mock.patch.object(torch.cuda, "is_available", lambda: True),
-        mock.patch.object(costs, "card", lambda _: costs.Card(132, (9, 0))),  # an H100
+        mock.patch.object(costs, "card", lambda _: card),
         mock.patch.object(first_use, "fault", lambda *_: None),
     ):
         return choice.choose(choice.AUTO, KernelCall(op, options, x, weights, ()))
@@ -66,6 +68,12 @@ def gpu(error=None):
 def test_the_rule_for_edges(batch, weights, dtype, expected):
     with gpu():
         assert chosen("edges", (batch, weights[0]), weights, dtype) == expected
+
+
+@pytest.mark.parametrize(("count", "expected"), [(8, "cuda"), (3000, "cuda"), (3001, "dense")])
+def test_a_t4_takes_the_cuda_kernels_that_fit_it(count, expected):
+    with gpu(), mock.patch.object(triton, "ABSENCE", "the card is too old"):
+        assert chosen("edges", (9, 2), (2, count, 2), card=T4) == expected
 
 
 def test_only_narrow_rbf_layers_take_cuda():
