@@ -25,6 +25,27 @@ struct Knots : VectorMath<T> {
   KAN_INLINE Vec<T> operator()(Index i, int offset) const { return table(i, padding + offset); }
 };
 
+// The same where the index takes at most `Parts` vectors' worth of values, from `origin` on. The
+// offset then moves the table, so a look-up spans the grid's intervals and not all of its knots.
+template <class T, int Parts>
+struct ShiftedKnots : VectorMath<T> {
+  using Index = IntVec<T>;
+
+  int count, origin;
+  const T* knots;
+
+  KAN_INLINE T at(int i) const { return knots[i]; }
+  KAN_INLINE Vec<T> operator()(Index i, int offset) const {
+    const T* table = knots + origin + offset;
+    i -= origin;
+    Vec<T> found = permute_one<T>(load(table), i);
+    KAN_UNROLL
+    for (int at = kLanes<T>; at < Parts * kLanes<T>; at += kLanes<T>)
+      found = i > at - 1 ? permute_one<T>(load(table + at), i) : found;
+    return found;
+  }
+};
+
 // Each lane reads the knots of another input, where they lie.
 template <class T>
 struct KnotsAcross : VectorMath<T> {
@@ -306,9 +327,22 @@ void BasisEvaluator<T>::write(const T* knots, const T* x, const T* factor, int64
   for (int i = 0; i < padding; ++i)
     padded[i] = knots[0], padded[padding + count + i] = knots[count - 1];
 
-  with_table_pairs<T>(count + 2 * padding, [&](auto pairs) {
-    write_local_basis(Knots<T, pairs>(padded, count, padding), shape_, job);
-  });
+  if constexpr (kPermuteSingles<T> > 0) {
+    const int origin = options.basis == kLinearSpline ? options.degree : 0;
+    const int64_t places =
+        options.basis == kGaussian ? count - shape_.window + 1 : count - 1 - 2 * origin;
+    if (places > kPermuteSingles<T> * L) {
+      write_local_basis(Knots<T, 0>(padded, count, padding), shape_, job);
+    } else {
+      with_constant<1, kPermuteSingles<T>>(ceil_div(places, L), [&](auto parts) {
+        write_local_basis(ShiftedKnots<T, parts>{{}, count, origin, padded + padding}, shape_, job);
+      });
+    }
+  } else {
+    with_table_pairs<T>(count + 2 * padding, [&](auto pairs) {
+      write_local_basis(Knots<T, pairs>(padded, count, padding), shape_, job);
+    });
+  }
   finish(shape_, factor, job);
 }
 

@@ -296,6 +296,20 @@ KAN_INLINE Vec<T> permute(Vec<T> a, Vec<T> b, IntVec<T> index) {
 #endif
 }
 
+// How many single registers a table may fill while `permute_one` beats both of the above.
+template <class T>
+constexpr int kPermuteSingles = kVectorBytes == 32 && sizeof(T) == 4 ? 3 : 0;
+
+// Entry `index`, modulo kLanes, of a. Only where kPermuteSingles > 0.
+template <class T>
+KAN_INLINE Vec<T> permute_one(Vec<T> a, IntVec<T> index) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_permutevar8x32_ps(a, __m256i(index));
+#else
+  static_assert(sizeof(T) == 0);
+#endif
+}
+
 template <class T>
 KAN_INLINE Vec<T> square_root(Vec<T> v) {
 #if defined(__AVX512F__)
