@@ -13,6 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.optim import swa_utils
 
 import kan_kernels as kk
 from kan_kernels.layers import library
@@ -139,6 +140,18 @@ def test_states_can_be_averaged_and_checkpointed_in_place(tmp_path):
     dcp.load(states[1], checkpoint_id=tmp_path, no_dist=True)
     second.load_state_dict(states[1])
     assert same_state(second, state(first))
+
+
+def test_a_moving_average_of_the_buffers_keeps_the_function():
+    x, y = table(60)
+    x = np.c_[x, np.zeros(60)]
+    model = quick_fit(kk.KAN([3, 1]), x, y)
+    average = swa_utils.AveragedModel(
+        model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5), use_buffers=True
+    )
+    for _ in range(2):
+        average.update_parameters(model)
+    torch.testing.assert_close(average(x), model(x))
 
 
 def test_a_damaged_record_is_refused():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-SKEWED = 20.0  # `skew` is about 2 for uniform values, 6 for normal and 12 for exponential ones
+_SKEWED = 8.0  # `skew` is about 2 for uniform values, 5 for normal and 10 for exponential ones
 # The relative errors that a short calculation leaves in each precision.
 SINGLE_ROUNDING = 8 * torch.finfo(torch.float32).eps
 _DOUBLE_ROUNDING = 1024 * torch.finfo(torch.float64).eps
@@ -59,7 +59,7 @@ class Columns(NamedTuple):
     def is_crowded(self, column: int) -> bool:
         """Whether many values lie in a small part of the column's range, where they would blur."""
         distinct, values = self.distinct(column), self.ordered[column]
-        if len(distinct) < 3 or skew(distinct) < SKEWED:
+        if len(distinct) < 3 or skew(distinct) < _SKEWED:
             return False
         first, last = densest_half(distinct)
         unusual = values[values != values[len(values) // 2]]

@@ -4,10 +4,12 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from kan_kernels.data.columns import SKEWED, Columns, bulk, densest_half, skew
+from kan_kernels.data.columns import Columns, bulk, densest_half, skew
 
+_STRAYING = 20.0  # the skew from which strays are clamped unless the labels speak against it
 _VERY_SKEWED = 100.0  # below this the labels must call for compression, and above it against
 _SHARPER = 6  # from so many widths on, asinh is a logarithm to within a percent
 _LEAST_ROWS = 20  # for the labels to say anything about a map
@@ -15,7 +17,7 @@ _SIGNIFICANT = 2.0  # standard errors by which a map must beat the preferred one
 _LEAST_GAIN = 0.1  # and the share of the error that it must save
 _DEGREE = 4  # of the trial polynomials, which bend about as much as a coarse spline
 _RESOLUTION = 1e-4  # a polynomial could magnify finer detail than this, but training would not
-_MOST_BACKFITTED = 200  # columns; wider tables leave their ordinary columns in the labels
+_ROWS_PER_COLUMN = 15  # with fewer, backfitting would explain away the noise as well
 _LEAST_SPARE = 1e-3  # bounds the held-out error of a row that alone fixes part of a polynomial
 
 
@@ -56,7 +58,7 @@ def candidate_maps(columns: Columns, column: int) -> list[ColumnMap]:
     inner = distinct[(distinct > plain.low) & (distinct < plain.high)]
     compressing = [_fenced(each, distinct, ordered) for each in _compressions(inner)]
     compressing.sort(key=unevenness)
-    if unevenness(plain) < SKEWED:  # strays were the only trouble
+    if unevenness(plain) < _STRAYING <= skew(distinct):  # strays were the only trouble
         ranked = [plain, ColumnMap(), *compressing]
     elif skew(distinct) < _VERY_SKEWED:
         ranked = [ColumnMap(), *compressing]
@@ -86,7 +88,7 @@ def _compressions(distinct: Tensor) -> list[ColumnMap]:
 
 def _targets(labels: Tensor) -> Tensor:
     """`(rows, outputs)` of unit spread."""
-    targets = (labels if labels.dim() > 1 else torch.nn.functional.one_hot(labels)).double()
+    targets = (labels if labels.dim() > 1 else F.one_hot(labels)).double()
     spread = targets.std(0, correction=0)
     return (targets - targets.mean(0)) / spread.where(spread > 0, 1)
 
@@ -96,46 +98,60 @@ def choose_maps(
 ) -> dict[int, ColumnMap]:
     """Each column's preferred map, unless a polynomial in another clearly predicts better.
 
-    Backfitting takes the other columns' effects out of the labels, so that small gains show.
+    If there are rows to spare, backfitting takes the other columns' effects out of the labels, so
+    that small gains show too.
     """
     chosen = {column: maps[0] for column, maps in candidates.items()}
     if labels is None or not candidates or len(x) < _LEAST_ROWS:
         return chosen
-    targets = _targets(labels)
     roots = x.new_ones(len(x), 1) if weights is None else weights.sqrt()[:, None]
-    columns = range(x.shape[1]) if x.shape[1] <= _MOST_BACKFITTED else list(candidates)
-    bases = {
-        column: _basis(chosen.get(column, ColumnMap())(x[:, column]), roots) for column in columns
-    }
-    effects = {
-        column: basis.new_zeros(basis.shape[1], targets.shape[1]) for column, basis in bases.items()
-    }
-    residuals = targets * roots
+    residuals = _targets(labels) * roots
+
+    def bases(column: int, maps: list[ColumnMap]) -> Tensor:
+        return _polynomials(torch.stack([read(x[:, column]) for read in maps]), roots)
+
+    def choose(column: int, targets: Tensor) -> Tensor:
+        trials = bases(column, candidates[column])
+        best = _best_trial(_held_out_errors(trials, targets))
+        chosen[column] = candidates[column][best]
+        return trials[best].clone()
+
+    if x.shape[1] * _ROWS_PER_COLUMN > len(x):
+        for column in candidates:
+            choose(column, residuals)
+        return chosen
+    fitted = [bases(column, [chosen.get(column, ColumnMap())])[0] for column in range(x.shape[1])]
+    effects = residuals.new_zeros(x.shape[1], _DEGREE + 1, residuals.shape[1])
     for is_choosing in (False, False, True, False, True):
-        for column in columns:
-            residuals = residuals + bases[column] @ effects[column]
+        for column in range(x.shape[1]):
+            residuals = residuals + fitted[column] @ effects[column]
             if is_choosing and column in candidates:
-                trials = [_basis(each(x[:, column]), roots) for each in candidates[column]]
-                best = _best_trial(torch.stack([_held_out_errors(t, residuals) for t in trials]))
-                chosen[column], bases[column] = candidates[column][best], trials[best]
-            effects[column] = bases[column].T @ residuals
-            residuals = residuals - bases[column] @ effects[column]
+                fitted[column] = choose(column, residuals)
+            effects[column] = fitted[column].T @ residuals
+            residuals = residuals - fitted[column] @ effects[column]
     return chosen
 
 
-def _basis(values: Tensor, roots: Tensor) -> Tensor:
-    """Orthonormal columns that span the polynomials in these values, under the rows' weights."""
-    centred = values - values.mean()
-    centred = centred / centred.abs().max().clamp(min=torch.finfo(values.dtype).tiny)
-    powers = roots * centred[:, None] ** torch.arange(_DEGREE + 1, device=values.device)
-    vectors, sizes, _ = torch.linalg.svd(powers, full_matrices=False)
-    return vectors[:, sizes > _RESOLUTION * sizes[0]]
+def _polynomials(values: Tensor, roots: Tensor) -> Tensor:
+    """`(trials, rows) -> (trials, rows, terms)`: orthonormal polynomials in weighted rows.
+
+    Terms that the values cannot resolve are zero.
+    """
+    centred = values - values.mean(1, keepdim=True)
+    centred = F.normalize(centred, torch.inf, 1, torch.finfo(values.dtype).tiny)
+    powers = [roots.T.expand_as(values)]
+    for _ in range(_DEGREE):
+        powers.append(powers[-1] * centred)
+    terms = torch.stack(powers, 1)
+    squares, vectors = torch.linalg.eigh(terms @ terms.mT)
+    factors = squares.rsqrt().where(squares > _RESOLUTION**2 * squares[:, -1:], 0)
+    return ((vectors * factors[:, None]).mT @ terms).mT
 
 
-def _held_out_errors(basis: Tensor, targets: Tensor) -> Tensor:
-    """The size of each row's error in a least-squares fit to the other rows."""
-    errors = (targets - basis @ (basis.T @ targets)).norm(dim=1)
-    return errors / (1 - basis.square().sum(1)).clamp(min=_LEAST_SPARE)
+def _held_out_errors(bases: Tensor, targets: Tensor) -> Tensor:
+    """`(trials, rows)`: the size of each row's error in a least-squares fit to the other rows."""
+    errors = (targets - bases @ (bases.mT @ targets)).square().sum(2).sqrt()
+    return errors / (1 - bases.square().sum(2)).clamp(min=_LEAST_SPARE)
 
 
 def _best_trial(errors: Tensor) -> int:

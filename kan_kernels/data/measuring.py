@@ -8,6 +8,8 @@ from kan_kernels.data.sampling import bounded_rows
 from kan_kernels.data.units import Units, Warp
 
 _ROWS = 4096  # tell a column's shape well enough
+_FEWEST_ROWS = 1024  # have to do in a wide table, so that measuring stays quick beside training
+_MOST_VALUES = 1 << 20
 _REACH = 3.0  # no training value is scaled to more than this many units from the centre
 _MARGIN = 0.25  # of a sparse or compressed column's range: how far beyond it the limits lie
 _CENTRING = 0.01  # of the spread: how far the centre may move for float32 to hold it
@@ -24,7 +26,7 @@ def measure_units(
         weights: how much each row counts in that decision.
         compress: whether heavy tails may be compressed, and stray values clamped.
     """
-    rows = bounded_rows(x, _ROWS)
+    rows = _sample(x)
     columns = Columns.of(x, rows)
     maps = [ColumnMap()] * x.shape[1]
     if compress:
@@ -45,7 +47,7 @@ def widen_units(units: Units, x: Tensor) -> Units:
     assert units.warp is not None
     shift, scale = units.shift.double().cpu(), units.scale.double().cpu()
     warp = Warp(*(field.cpu() for field in units.warp))
-    columns = Columns.of(x, bounded_rows(x, _ROWS))
+    columns = Columns.of(x, _sample(x))
     # A column that was constant gets its first scale when it takes another value.
     was_constant, reach = warp.low == warp.high, (columns.ends - shift).abs().amax(0)
     stays_constant = was_constant & columns.constant & (reach <= SINGLE_ROUNDING * scale)
@@ -66,6 +68,10 @@ def widen_units(units: Units, x: Tensor) -> Units:
     low = warp.low.minimum(first).where(beyond, warp.low)
     high = warp.high.maximum(last).where(beyond, warp.high)
     return Units(shift, scale, warp._replace(low=low, high=high))
+
+
+def _sample(x: Tensor) -> Tensor:
+    return bounded_rows(x, max(_FEWEST_ROWS, min(_ROWS, _MOST_VALUES // x.shape[1])))
 
 
 def _standardise(maps: list[ColumnMap], columns: Columns) -> Units:

@@ -8,6 +8,7 @@ from kan_kernels.layers.base import FusedLayer
 from kan_kernels.layers.state import Facts, ResizableModule, Tensors
 
 _UNITS = ("input_shift", "input_scale")
+_OPEN = 1e30  # stands for no limit, since a moving average of infinite buffers is NaN
 
 
 class InputWarp(ResizableModule):
@@ -22,17 +23,22 @@ class InputWarp(ResizableModule):
     def __init__(self, warp: Warp, like: Tensor, compresses: bool) -> None:
         super().__init__()
         self.compresses = compresses  # known on the host, so that a call need not ask the device
+        warp = warp._replace(low=warp.low.clamp(min=-_OPEN), high=warp.high.clamp(max=_OPEN))
         for name, value in warp._asdict().items():
             dtype = like.dtype if value.is_floating_point() else value.dtype
             self.register_buffer(name, value.to(like.device, dtype, copy=True))
 
     @property
     def warp(self) -> Warp:
-        return Warp(self.compressed, self.gain, self.bias, self.low, self.high)
+        low, high = (
+            limit.where(limit.abs() < _OPEN / 2, limit * torch.inf)
+            for limit in (self.low, self.high)
+        )
+        return Warp(self.compressed, self.gain, self.bias, low, high)
 
     def forward(self, input: Tensor) -> Tensor:
-        values = self.warp.compress(input) if self.compresses else input
-        return values.clamp(self.low, self.high)
+        warp = Warp(self.compressed, self.gain, self.bias, self.low, self.high)
+        return (warp.compress(input) if self.compresses else input).clamp(warp.low, warp.high)
 
 
 class ScaledLayer(FusedLayer):
