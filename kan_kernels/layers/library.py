@@ -4,11 +4,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal, SupportsIndex
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from sympy import Expr
+
+# Builds a function's SymPy form from its argument's.
+Writer = Callable[["Expr"], "Expr"]
 # Where a function is defined and smooth. "nonzero" and "branch" allow either side of a pole, or
 # any one branch of tan, but no range that crosses to another.
 Domain = Literal["real", "positive", "nonzero", "unit", "branch"]
@@ -22,7 +27,7 @@ class SymbolicFunction:
 
     name: str
     apply: Callable[[Tensor], Tensor]
-    write: Callable[[Any], Any]
+    write: Writer
     complexity: float = 1
     domain: Domain = "real"
     shape: Shape = "both"
@@ -43,17 +48,17 @@ class SymbolicFunction:
     def is_registered(self) -> bool:
         return LIBRARY.get(self.name) is self
 
-    def __deepcopy__(self, memo: Any) -> "SymbolicFunction":
+    def __deepcopy__(self, memo: dict[int, object]) -> "SymbolicFunction":
         return self
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         if self.is_registered:
             return find_function, (self.name,)
         return super().__reduce_ex__(protocol)
 
 
-def _in_sympy(name: str) -> Callable[[Any], Any]:
-    def write(argument: Any) -> Any:
+def _in_sympy(name: str) -> Writer:
+    def write(argument: "Expr") -> "Expr":
         import sympy
 
         return getattr(sympy, name)(argument)
@@ -62,7 +67,7 @@ def _in_sympy(name: str) -> Callable[[Any], Any]:
 
 
 def _power(name: str, exponent: float, complexity: int) -> SymbolicFunction:
-    def write(argument: Any) -> Any:
+    def write(argument: "Expr") -> "Expr":
         import sympy
 
         return argument ** sympy.Rational(exponent)
@@ -122,12 +127,19 @@ def add_symbolic(
     fun: Callable[[Tensor], Tensor],
     c: float = 1,
     *,
-    sympy_fun: Callable[[Any], Any] | None = None,
+    sympy_fun: Writer | None = None,
 ) -> None:
-    """Add an element-wise torch function of complexity `c` to the library.
+    """Add a function to the library, for symbolic edges and for `discover`.
 
-    `sympy_fun` writes it in formulas; without one it appears as `name(...)`. It must give NaN or
-    an infinity outside its domain.
+    Args:
+        name: what `fix_symbolic` and `lib` call it.
+        fun: an element-wise torch function. It must give NaN or an infinity outside its domain.
+        c: its complexity; sin has 2 and arcsin 4.
+        sympy_fun: writes it in formulas; without one it appears as `name(...)`.
+
+    Example:
+        >>> import sympy
+        >>> kk.add_symbolic("erf", torch.erf, c=3, sympy_fun=sympy.erf)
     """
     if not isinstance(name, str) or not name or not callable(fun):
         raise TypeError(f"add_symbolic needs a name and a function, got {name!r} and {fun!r}")
@@ -151,13 +163,13 @@ def find_function(function: FunctionLike) -> SymbolicFunction:
 
 
 def _user_function(
-    name: str, fun: Callable[[Tensor], Tensor], c: float, write: Callable[[Any], Any] | None
+    name: str, fun: Callable[[Tensor], Tensor], c: float, write: Writer | None
 ) -> SymbolicFunction:
     probe = torch.linspace(0.1, 0.9, 6, dtype=torch.float64).view(2, 3)
     if getattr(fun(probe), "shape", None) != probe.shape:
         raise ValueError(f"{name} must map a tensor to a tensor of the same shape")
 
-    def by_name(argument: Any) -> Any:
+    def by_name(argument: "Expr") -> "Expr":
         import sympy
 
         return sympy.Function(name)(argument)

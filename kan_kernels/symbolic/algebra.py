@@ -1,212 +1,256 @@
-"""Trees to SymPy and back, and the rewriting that removes redundant constants."""
+"""The rewriting that gives a formula one form, without numbers that make up for each other."""
 
-import functools
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Iterator
 
 import numpy as np
-import sympy
 
-from kan_kernels.layers.library import BUILT_IN_NAMES, SymbolicFunction
-from kan_kernels.symbolic import tree as trees
-from kan_kernels.symbolic.tree import Array, Tree, add, call, exact, free, mul, power
+from kan_kernels.symbolic import expressions as ex
+from kan_kernels.symbolic.evaluation import numpy_function
+from kan_kernels.symbolic.expressions import Call, Factor, Sum, Term
+from kan_kernels.symbolic.sizes import Powers, common_factors, exact_powers, powers_size, times
 
-
-class Unreadable(ValueError):
-    """SymPy made something that a tree cannot hold, such as a complex number."""
-
-
-def to_sympy(tree: Tree, symbols: Sequence[Any], final: bool = False) -> Any:
-    """The user's own functions stay opaque, until the `final` formula."""
-    kind, parts, value, label = tree
-    if kind == "variable":
-        return symbols[label]
-    if kind == "free":
-        return sympy.Float(value)
-    if kind == "exact":
-        return sympy.Rational(value).limit_denominator(1000) if label is None else label
-    inner = [to_sympy(part, symbols, final) for part in parts]
-    if kind != "call":
-        return {"add": sympy.Add, "mul": sympy.Mul, "pow": sympy.Pow}[kind](*inner)
-    if isinstance(label, str):
-        return getattr(sympy, label)(*inner)
-    return label.write(*inner) if final else _opaque(label)(*inner)
+_ODD = {"sin", "tan", "tanh", "sinh", "asin", "atan", "atanh", "sign"}
+_EVEN = {"cos", "cosh", "Abs"}
+_LARGEST_LOG = 200  # of a number that moves between a power and its coefficient, against overflow
 
 
-@functools.lru_cache(maxsize=256)
-def _opaque(function: SymbolicFunction) -> Any:
-    return sympy.Function(f"f{id(function)}", source=function)
+def tidy(formula: Sum, positive: Collection[int] = ()) -> Sum:
+    """The same function, wherever the columns `positive` are positive.
+
+    Like terms and factors are merged and sorted. Scales, signs and quarter turns move out of
+    functions and powers, and plain factors move into the sum that they multiply.
+    """
+    try:
+        return _Tidier(positive).sum(formula)
+    except (OverflowError, ValueError):  # from a number that is not finite
+        return formula
 
 
-def from_sympy(expression: Any, symbols: Sequence[Any]) -> Tree:
-    if expression.is_Symbol:
-        return trees.variable(symbols.index(expression))
-    if expression.is_number:
-        try:
-            value = float(expression)
-        except TypeError:
-            value = math.nan
-        if not math.isfinite(value):
-            raise Unreadable(str(expression))
-        return free(value) if expression.has(sympy.Float) else exact(value, expression)
-    if expression.is_Add or expression.is_Mul:
-        numbers = [part for part in expression.args if part.is_number]
-        parts = [part for part in expression.args if not part.is_number]
-        parts = [expression.func(*numbers), *parts] if numbers else parts
-        return (add if expression.is_Add else mul)(*(from_sympy(part, symbols) for part in parts))
-    inner = [from_sympy(part, symbols) for part in expression.args]
-    if expression.is_Pow:
-        return power(*inner)
-    name = expression.func.__name__
-    if name not in trees.FUNCTIONS and not hasattr(expression, "source"):
-        raise Unreadable(name)
-    return call(getattr(expression, "source", name), inner[0])
+def scaled(part: Sum, scale: float, free: bool = False) -> Sum:
+    return Sum(tuple(Term(t.coefficient * scale, t.factors, t.free or free) for t in part.terms))
 
 
-def applied(function: SymbolicFunction, affine: Any, argument: Tree) -> Tree:
-    """`c·f(a·argument + b) + d`."""
-    a, b, c, d = map(float, affine)
-    if function.name == "0" or (c == 0 and function.domain == "real"):
-        return free(d)
-    return trees.line(c, trees.substitute(template(function), [trees.line(a, argument, b)]), d)
+def led_by(part: Sum, lead: int, scale: float) -> Sum:
+    """The sum over `scale`, which is ± its term `lead`'s coefficient. That becomes an exact ±1."""
+    terms = [Term(t.coefficient / scale, t.factors, i != lead) for i, t in enumerate(part.terms)]
+    return Sum(tuple(terms))
 
 
-@functools.lru_cache(maxsize=256)
-def template(function: SymbolicFunction) -> Tree:
-    if function.name in BUILT_IN_NAMES and function.is_registered:
-        symbol = sympy.Dummy()
-        return from_sympy(function.write(symbol), [symbol])
-    return call(function, trees.variable(0))
+def monomial(powers: Powers) -> tuple[Factor, ...]:
+    return tuple(Factor(column, float(exponent)) for column, exponent in sorted(powers.items()))
 
 
-@functools.cache
-def working_symbol(column: int, positive: bool) -> Any:
-    return sympy.Symbol(f"v{column:03}", **({"positive": True} if positive else {}))
+def with_completed_squares(formula: Sum) -> Sum:
+    """With each `a·u² + b·u·v + c·v²` as `a·(u + b/(2a)·v)² + d·v²`, for products u and v."""
+
+    def inside(term: Term) -> Term:
+        factors = (f if f.inner is None else f.around(_completed(f.inner)) for f in term.factors)
+        return term._replace(factors=tuple(factors))
+
+    return _completed(ex.map_terms(formula, inside))
 
 
-class Rewriter:
-    """Rewrites trees, and keeps only the results that have the same values at `x`."""
-
-    def __init__(self, x: Array, assume_positive: bool = False) -> None:
-        self.x = np.ascontiguousarray(x[:, :: max(1, x.shape[1] // 64)])
-        self.assumes_signs = assume_positive
-        self.symbols = [
-            working_symbol(column, assume_positive and bool((values > 0).all()))
-            for column, values in enumerate(x)
-        ]
-
-    def through_sympy(self, tree: Tree, change: Any = None) -> Tree:
-        try:
-            expression = to_sympy(tree, self.symbols)
-            new = from_sympy(change(expression) if change else expression, self.symbols)
-        except (Unreadable, OverflowError):
-            return tree
-        return new if self.agree(tree, new) else tree
-
-    def agree(self, old: Tree, new: Tree) -> bool:
-        before, after = trees.evaluate(old, self.x), trees.evaluate(new, self.x)
-        with np.errstate(all="ignore"):
-            return bool(np.abs(after - before).max() <= 1e-9 * np.abs(before).max())
-
-    def tidy(self, tree: Tree) -> Tree:
-        """Merge constants, and move scales and quarter turns out of the functions."""
-        for _ in range(2):
-            tree = self.through_sympy(_distributed(tree))
-            new = self._normal(tree)
-            if new == tree or not self.agree(tree, new):
-                return tree
-            tree = new
-        return self.through_sympy(_distributed(tree))
-
-    def _normal(self, tree: Tree) -> Tree:
-        if not tree.parts:
-            return tree
-        parts = [self._normal(part) for part in tree.parts]
-        inner = parts[0]
-        if tree.kind == "mul" and sum(not part.is_number for part in parts) > 1:
-            return mul(*(self._factored(part) if part.kind == "add" else part for part in parts))
-        if tree.kind == "pow" and parts[1].is_number:
-            whole = parts[1].kind == "exact" and parts[1].value % 1 == 0
-            scale, rest = self._scale_of(inner, signed=whole)
-            if scale is not None and abs(parts[1].value * math.log(abs(scale))) < 200:
-                return mul(free(scale ** parts[1].value), power(rest, parts[1]))
-        if tree.label in ("log", "Abs", "sign"):
-            scale, rest = self._scale_of(inner, signed=False)
-            if scale is not None:
-                plain = call(tree.label, rest)
-                if tree.label == "log":
-                    return add(free(math.log(scale)), plain)
-                return mul(free(scale), plain) if tree.label == "Abs" else plain
-        if tree.label in ("sin", "cos"):
-            return _smallest_phase(tree.label, inner)
-        if tree.kind in ("add", "mul"):
-            return (add if tree.kind == "add" else mul)(*parts)
-        return tree._replace(parts=tuple(parts))
-
-    def _factored(self, tree: Tree) -> Tree:
-        scale, rest = self._scale_of(tree, signed=True)
-        return tree if scale is None else mul(free(scale), rest)
-
-    def _scale_of(self, tree: Tree, signed: bool) -> tuple[float | None, Tree]:
-        """The coefficient of the term that varies most, and the sum divided by that."""
-        terms = trees.members(tree, "add")
-        if not all(any(f.kind == "free" for f in trees.members(t, "mul")) for t in terms):
-            return None, tree
-        with np.errstate(all="ignore"):
-            values = np.array([trees.evaluate(term, self.x) for term in terms])
-            sizes = np.abs(values).max(1)
-            # A vanishing term must keep its free coefficient, so that it can be dropped.
-            lead = int(np.argmax((values.std(1) + 1e-9 * sizes) * (sizes > 1e-3 * sizes.max())))
-        split = [trees.split_coefficient(term) for term in terms]
-        scale = split[lead][0] if signed else abs(split[lead][0])
-        if not 1e-150 < abs(scale) < 1e150:
-            return None, tree
-        return scale, add(*(
-            mul(exact(value / scale) if index == lead else free(value / scale), *rest)
-            for index, (value, rest) in enumerate(split)
-        ))  # fmt: skip
+def _completed(part: Sum) -> Sum:
+    plain = {t.factors: t for t in part.terms if t.factors == monomial(exact_powers(t))}
+    options = []
+    for first, second in itertools.permutations(plain.values(), 2):
+        ratio = times(exact_powers(second), exact_powers(first), -1)  # (v / u)²
+        root = {column: exponent / 2 for column, exponent in ratio.items()}
+        middle = plain.get(monomial(times(exact_powers(first), root)))
+        if middle and first.coefficient and not any(exponent % 1 for exponent in root.values()):
+            shift = middle.coefficient / first.coefficient / 2
+            left = second.coefficient - first.coefficient * shift**2
+            below = {column: -exponent for column, exponent in root.items() if exponent < 0}
+            u, v = Term(1.0, monomial(below)), Term(shift, monomial(times(below, root)), True)
+            outside = monomial(times(exact_powers(first), below, -2))
+            square = Term(first.coefficient, (*outside, Factor(Sum((u, v)), 2.0)), True)
+            rest = [term for term in part.terms if term not in (first, second, middle)]
+            new = Sum((*rest, square, Term(left, second.factors, True)))
+            options.append((abs(left) / (abs(second.coefficient) or 1), -len(first.factors), new))
+    return _completed(min(options, key=lambda option: option[:2])[2]) if options else part
 
 
-def _distributed(tree: Tree) -> Tree:
-    """With every number that multiplies a lone sum moved inside it."""
-    if not tree.parts:
-        return tree
-    parts = [_distributed(part) for part in tree.parts]
-    if tree.kind not in ("add", "mul"):
-        return tree._replace(parts=tuple(parts))
-    tree = (add if tree.kind == "add" else mul)(*parts)
-    rest = [part for part in tree.parts if not part.is_number]
-    if tree.kind == "mul" and len(rest) == 1 and rest[0].kind == "add":
-        numbers = [part for part in tree.parts if part.is_number]
-        return add(*(mul(*numbers, term) for term in rest[0].parts))
-    return tree
+class _Tidier:
+    def __init__(self, positive: Collection[int]) -> None:
+        self.positive = positive
+
+    def sum(self, part: Sum) -> Sum:
+        return _collected([new for term in part.terms for new in self.term(term)])
+
+    def term(self, term: Term) -> list[Term]:
+        if term.coefficient == 0 and not term.free:
+            return []
+        pieces = [Term(term.coefficient, (), term.free)]
+        for factor in term.factors:
+            if factor.exponent or factor.free:
+                inner = factor.inner
+                is_plain = inner is None
+                pieces.append(
+                    Term(1.0, (factor,)) if is_plain else self.factor(factor, self.sum(inner))
+                )
+        if any(piece.coefficient == 0 and not piece.free for piece in pieces):
+            return []
+        return list(self.distributed(self.with_cheapest_brackets(_multiplied(pieces))))
+
+    def factor(self, factor: Factor, inner: Sum) -> Term:
+        """A function or a power of a tidy sum, as a coefficient and factors."""
+        function, exponent = factor.function, factor.exponent
+        if inner.is_number:
+            value = np.float64(sum(term.coefficient for term in inner.terms))
+            with np.errstate(all="ignore"):
+                value = value if function is None else numpy_function(function).apply(value)
+                return Term(float(value**exponent), (), any(term.free for term in inner.terms))
+        if function is None:
+            return self.power(factor, inner)
+        if function == "exp":
+            return _exponential(scaled(inner, exponent, factor.free))
+        if factor.free or exponent % 1:  # a sign could not leave the power
+            return Term(1.0, (factor.around(inner),))
+        sign = 1.0
+        if inner.terms[0].coefficient < 0 and (function in _ODD or function in _EVEN):
+            inner, sign = scaled(inner, -1), -1.0 if function in _ODD else 1.0
+        if function in ("sin", "cos"):
+            flip, function, inner = _smallest_phase(function, inner)
+            sign *= flip
+        return Term(sign**exponent, (Factor(Call(function, inner), exponent),))
+
+    def power(self, factor: Factor, inner: Sum) -> Term:
+        exponent, is_whole = factor.exponent, not factor.free and factor.exponent % 1 == 0
+        if not is_whole and len(inner.terms) == 1 and inner.terms[0].coefficient < 0:
+            inner = _with_sign_inside(inner.terms[0])
+        lead = max(range(len(inner.terms)), key=lambda index: abs(inner.terms[index].coefficient))
+        first = inner.terms[lead]
+        scale = first.coefficient if is_whole else abs(first.coefficient)
+        if not scale or not abs(exponent * math.log(abs(scale))) < _LARGEST_LOG:
+            return Term(1.0, (factor.around(inner),))
+        if len(inner.terms) == 1 and (is_whole or self.takes_power(first, factor.free)):
+            factors = (
+                Factor(f.base, f.exponent * exponent, f.free or factor.free) for f in first.factors
+            )
+            return Term(scale**exponent, tuple(factors), first.free)
+        if not all(term.free for term in inner.terms):
+            return Term(1.0, (factor.around(inner),))
+        return Term(scale**exponent, (factor.around(led_by(inner, lead, scale)),), True)
+
+    def takes_power(self, term: Term, free: bool) -> bool:
+        """Whether a power of the term is the product of its factors' powers."""
+        unsure = [f for f in term.factors if f.base not in self.positive and f.function != "exp"]
+        # A free power of a column is computed through its logarithm.
+        return (
+            term.coefficient > 0
+            and len(unsure) <= (not free)
+            and all(f.exponent % 2 for f in unsure)
+        )
+
+    def with_cheapest_brackets(self, term: Term) -> Term:
+        """Move powers of columns between the term and its sums, to whichever side is shorter."""
+        for factor in term.factors:
+            inner, exponent = factor.base, factor.exponent
+            if not isinstance(inner, Sum) or factor.free or len(inner.terms) < 2:
+                continue
+            products, outer = list(map(exact_powers, inner.terms)), exact_powers(term)
+            loose = {f.base for each in inner.terms for f in each.factors if f.free}
+            movable = {c for each in products for c in each if c in self.positive} - loose
+            sizes = [
+                (
+                    powers_size(times(outer, common, exponent))
+                    + sum(powers_size(times(each, common, -1)) for each in products),
+                    sorted(times(outer, common, exponent).items()),  # decides ties in one way
+                    common,
+                )
+                for common in common_factors(products, movable)
+            ]
+            if common := min(sizes, key=lambda option: option[:2])[2]:
+                divisor = Term(1.0, monomial(times({}, common, -1)))
+                inside = _collected([_multiplied([each, divisor]) for each in inner.terms])
+                others = tuple(f for f in term.factors if f is not factor)
+                moved = (*monomial(times({}, common, exponent)), factor.around(inside))
+                term = _multiplied([Term(term.coefficient, others + moved, term.free)])
+        return term
+
+    def distributed(self, term: Term) -> Iterator[Term]:
+        """The term multiplied out, if it has one sum and that adds no free number."""
+        compound = [f for f in term.factors if f.free or not isinstance(f.base, int)]
+        inner = compound[0].base if len(compound) == 1 else None
+        if (
+            not isinstance(inner, Sum)
+            or compound[0] != Factor(inner)
+            or (term.free and sum(not each.free for each in inner.terms) > 1)
+        ):
+            yield term
+            return
+        rest = tuple(f for f in term.factors if f is not compound[0])
+        for each in inner.terms:
+            yield _multiplied([Term(term.coefficient, rest, term.free), each])
 
 
-def _smallest_phase(name: str, argument: Tree) -> Tree:
-    terms = trees.members(argument, "add")
-    phase = sum(term.value for term in terms if term.kind == "free")
-    turns = round(phase / (math.pi / 2)) if math.isfinite(phase) else 0
+def _with_sign_inside(term: Term) -> Sum:
+    """The term with its sign flipped, and that of one bracket too, if it has an odd one."""
+    for factor in term.factors:
+        if isinstance(factor.base, Sum) and factor.exponent % 2 == 1 and not factor.free:
+            flipped = factor.around(scaled(factor.base, -1))
+            factors = tuple(flipped if each is factor else each for each in term.factors)
+            return Sum((Term(-term.coefficient, factors, term.free),))
+    return Sum((term,))
+
+
+def _multiplied(pieces: list[Term]) -> Term:
+    coefficient, free = 1.0, False
+    factors: dict[int | Call | Sum, Factor] = {}
+    exponentials = []
+    for piece in pieces:
+        coefficient, free = coefficient * piece.coefficient, free or piece.free
+        for factor in piece.factors:
+            base = factor.base
+            if isinstance(base, Call) and base.function == "exp":
+                exponentials += scaled(base.argument, factor.exponent, factor.free).terms
+            elif (old := factors.get(base)) is None:
+                factors[base] = factor
+            else:
+                factors[base] = Factor(
+                    base, old.exponent + factor.exponent, old.free or factor.free
+                )
+    kept = [factor for factor in factors.values() if factor.exponent or factor.free]
+    if exponentials and (argument := _collected(exponentials)).terms:
+        kept.append(Factor(Call("exp", argument)))
+    return Term(coefficient, tuple(sorted(kept, key=ex.factor_outline)), free)
+
+
+def _collected(terms: list[Term]) -> Sum:
+    """Like terms merged, and sorted with the constant last."""
+    merged: dict[tuple[Factor, ...], Term] = {}
+    for term in terms:
+        if (old := merged.get(term.factors)) is not None:
+            term = Term(old.coefficient + term.coefficient, term.factors, old.free or term.free)
+        merged[term.factors] = term
+    kept = [term for term in merged.values() if term.coefficient or term.free]
+    return Sum(tuple(sorted(kept, key=ex.term_outline, reverse=True) if kept[1:] else kept))
+
+
+def _exponential(argument: Sum) -> Term:
+    """exp(argument), with its constant as a coefficient and its logarithms as powers."""
+    coefficient, free, factors, rest = 1.0, False, [], []
+    for term in argument.terms:
+        only = term.factors[0] if len(term.factors) == 1 else None
+        if not term.factors and term.free and abs(term.coefficient) < _LARGEST_LOG:
+            coefficient, free = math.exp(term.coefficient), True
+        elif only and isinstance(only.base, Call) and only == Factor(Call("log", only.inner)):
+            factors.append(Factor(only.base.argument, term.coefficient, term.free))
+        else:
+            rest.append(term)
+    if rest:
+        factors.append(Factor(Call("exp", Sum(tuple(rest)))))
+    return Term(coefficient, tuple(factors), free)
+
+
+def _smallest_phase(name: str, argument: Sum) -> tuple[float, str, Sum]:
+    """The same wave as a sign, sin or cos, and an argument whose phase is within π/4 of 0."""
+    *rest, phase = argument.terms
+    turns = 0 if phase.factors else round(phase.coefficient / (math.pi / 2))
     if not turns:
-        return call(name, argument)
-    rest = add(*(t for t in terms if t.kind != "free"), free(phase - turns * math.pi / 2))
+        return 1.0, name, argument
+    left = Term(phase.coefficient - turns * math.pi / 2, (), phase.free)
     turns += name == "cos"
-    return mul(exact(-1 if turns % 4 > 1 else 1), call("cos" if turns % 2 else "sin", rest))
-
-
-def loosened(tree: Tree) -> Tree:
-    """The same function, with a free coefficient on every term and a free constant in every sum."""
-
-    def core(factor: Tree) -> Tree:
-        if factor.kind == "add":
-            return loosened(factor)
-        if factor.kind == "call":
-            return call(factor.label, loosened(factor.parts[0]))
-        if factor.kind == "pow":
-            base, exponent = factor.parts
-            return power(loosened(base) if base.kind == "mul" else core(base), exponent)
-        return mul(*map(core, factor.parts)) if factor.kind == "mul" else factor
-
-    split = [trees.split_coefficient(term) for term in trees.members(tree, "add")]
-    terms = [mul(free(value), *map(core, rest)) for value, rest in split if rest]
-    return add(*terms, free(sum(value for value, rest in split if not rest)))
+    return -1.0 if turns % 4 > 1 else 1.0, "cos" if turns % 2 else "sin", _collected([*rest, left])

@@ -1,7 +1,7 @@
 """Fit `c·f(a·x + b) + d` to points, for many functions f at once.
 
 For given a and b, c and d are a linear fit. So each function scans a table of argument ranges,
-and Gauss-Newton then refines the best few of all functions together.
+and Levenberg-Marquardt then refines the best few of all functions together.
 """
 
 import functools
@@ -13,10 +13,18 @@ import torch
 from torch import Tensor
 
 from kan_kernels.layers.library import SymbolicFunction
+from kan_kernels.optim.least_squares import Array, least_squares
+from kan_kernels.optim.systems import SmallSystem
 
-_POINTS = 80
-_STARTS = 2
-_ITERATIONS = 14
+_POINTS = 80  # to search on: five to a period of the fastest wave in the table
+_STARTS = 2  # for each function, since the table's best range may be a look-alike's
+_STEPS = 20
+_NUDGE = 1e-7  # for a slope by finite differences: near the root of float64's precision
+_EXACT = 1e-12  # a misfit below this is rounding error
+# Far out or close up, every function looks like a line or a parabola, through huge cancelling
+# terms. So an argument's range has a least half-width, and its middle a greatest size.
+_NARROWEST, _FARTHEST = 0.02, 200
+_COMPLEXITY_PRICE, _SHAPE_PRICE = 0.15, 0.25  # in decades of the misfit
 # Whether the middle and the width of the argument's range matter.
 _MOVES = {"neither": (0, 0), "shift": (1, 0), "scale": (0, 1), "periodic": (1, 1), "both": (1, 1)}
 _MARGIN = 1.005  # where a domain has a closed end, new points must not fall just beyond it
@@ -30,10 +38,11 @@ class Curve(NamedTuple):
     r2: float
     misfit: float  # 1 - r2, without its rounding
 
-    def score(self, simplicity: float = 1.0) -> float:
-        """Lower is better: a costlier function must cut the squared error by a clear factor."""
-        cost = 0.15 * self.function.complexity + 0.25 * sum(_MOVES[self.function.shape])
-        return math.log10(self.misfit + 1e-12) + simplicity * cost
+    def score(self, simplicity: float = 1.0, noise: float = 0.0) -> float:
+        """Lower is better: a costlier function must clearly cut the misfit beyond `noise`."""
+        shape = sum(_MOVES[self.function.shape])
+        cost = _COMPLEXITY_PRICE * self.function.complexity + _SHAPE_PRICE * shape
+        return math.log10(self.misfit - noise + _EXACT) + simplicity * cost
 
 
 @torch.no_grad()
@@ -140,36 +149,35 @@ def _refine(
     """`ranges` is `(functions, starts, 2)`; only those of the `limited` functions need checks."""
     moving = torch.tensor([_MOVES[function.shape] for function in functions])
     powers = torch.stack([torch.ones_like(points.u), points.u]) * moving[:, None, :, None]
-    nudges = torch.tensor([0, 1e-7], dtype=torch.float64)[:, None]
+    nudges = torch.tensor([0, _NUDGE], dtype=torch.float64)[:, None]
 
-    def examine(ranges: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        arguments = points.arguments(ranges)[:, :, None] + nudges
+    def loss(trial: Array) -> Array:
+        ranges = torch.from_numpy(trial)
+        arguments = points.arguments(ranges)
+        misfits = points.misfits(
+            torch.stack([f.apply(z) for f, z in zip(functions, arguments, strict=True)])
+        )
+        middles, halves = ranges.abs().unbind(-1)
+        valid = (halves > _NARROWEST) & (middles < _FARTHEST)
+        for index in limited:
+            valid[index] &= allowed(functions[index], ranges[index])
+        return misfits.where(valid, math.inf).numpy()
+
+    def linearise(ranges: Array) -> SmallSystem:
+        """With c and d projected out, as they follow from a linear fit."""
+        arguments = points.arguments(torch.from_numpy(ranges))[:, :, None] + nudges
         both = torch.stack([f.apply(z) for f, z in zip(functions, arguments, strict=True)])
         unit, lengths = points.directions(both[:, :, 0])
         match = (unit @ points.target)[..., None]
-        residuals = points.target - match * unit
-        slopes = (both[:, :, 1] - both[:, :, 0]) * (match / lengths / 1e-7)
+        slopes = (both[:, :, 1] - both[:, :, 0]) * (match / lengths / _NUDGE)
         columns = points.centred(slopes[:, :, None] * powers)
         columns = columns - (columns @ unit[..., None]) * unit[:, :, None]
-        misfits = residuals.square().sum(-1).nan_to_num(math.inf, math.inf)
-        return misfits, columns @ columns.mT, columns @ residuals[..., None]
+        return SmallSystem(columns.numpy(), (match * unit - points.target).numpy())
 
-    misfits, matrices, gradients = examine(ranges)
-    damping = torch.full_like(misfits, 1e-3)
-    for _ in range(_ITERATIONS):
-        extra = damping[..., None] * matrices.diagonal(dim1=-2, dim2=-1) + 1e-30
-        moves = torch.linalg.solve_ex(matrices + extra.diag_embed(), gradients).result[..., 0]
-        trial = ranges + moves.nan_to_num(0, 0, 0)
-        new = examine(trial)
-        # Far out, every function looks like a line or a parabola, through huge cancelling terms.
-        better = (new[0] < misfits) & (trial[..., 1].abs() > 0.02) & (trial[..., 0].abs() < 200)
-        for index in limited:
-            better[index] &= allowed(functions[index], trial[index])
-        ranges, misfits = trial.where(better[..., None], ranges), new[0].where(better, misfits)
-        matrices = new[1].where(better[..., None, None], matrices)
-        gradients = new[2].where(better[..., None, None], gradients)
-        damping = (damping / 10).where(better, (damping * 10).clamp(min=0.1))
-    return ranges
+    solution = least_squares(
+        loss, linearise, ranges.numpy(), steps=_STEPS, tolerance=1e-4, goal=_EXACT**2
+    )
+    return torch.from_numpy(solution.x)
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,23 +2,30 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from kan_kernels.data.datasets import Data
 from kan_kernels.data.sampling import bounded_rows
+from kan_kernels.data.tables import Table, as_tensor
 from kan_kernels.layers.stack import KANStack, check_defined
-from kan_kernels.symbolic import tree as trees
+from kan_kernels.optim.least_squares import Array
+from kan_kernels.symbolic import expressions as ex
 from kan_kernels.symbolic.edges import spline_edges
+from kan_kernels.symbolic.evaluation import evaluate
 from kan_kernels.symbolic.polish import Target
 from kan_kernels.workflow.data import points_for
 from kan_kernels.workflow.marquardt.problem import working_copy
 
-_MAX_TERMS = 20_000
+if TYPE_CHECKING:
+    from sympy import Expr
+
+_MAX_TERMS = 20_000  # SymPy needs minutes to build a longer formula
 
 
-class Formulas(tuple[list[Any], list[Any]]):
+class Formulas(tuple[list["Expr"], list["Expr"]]):
     """`(formulas, variables)`, and how good the formulas are on the rows that guided them."""
 
     deviation: float  # the root mean square difference from the model
@@ -27,10 +34,10 @@ class Formulas(tuple[list[Any], list[Any]]):
 
 def symbolic_formula(
     stack: KANStack,
-    var: Sequence[Any] | None = None,
-    normalizer: Sequence[Any] | None = None,
-    output_normalizer: Sequence[Any] | None = None,
-    x: Any = None,
+    var: Sequence["str | Expr"] | None = None,
+    normalizer: Sequence[Table] | None = None,
+    output_normalizer: Sequence[Table] | None = None,
+    x: Data | None = None,
     snap: bool = True,
     verbose: bool = True,
 ) -> Formulas:
@@ -42,8 +49,15 @@ def symbolic_formula(
         normalizer: `(means, stds)` that you applied to the inputs yourself, to be undone.
         output_normalizer: the same for the labels. The reported errors stay in the model's units.
         snap: whether to make constants such as 1/2 and π exact, where the error allows.
+        x: `(rows, in)` inputs to judge on; by default the rows that `fit` kept.
+
+    Example:
+        >>> model = kk.KAN([1, 1], seed=0)
+        >>> model.fix_symbolic(0, 0, 0, "sin", fit_params_bool=False)
+        >>> model.symbolic_formula(["t"], verbose=False)
+        ([sin(t)], [t])
     """
-    from kan_kernels.symbolic import algebra, reading, snapping  # these load SymPy
+    from kan_kernels.symbolic import algebra, conversion, plainest, reading  # these load SymPy
 
     _check_readable(stack)
     symbols = make_symbols(var, stack.feature_names, stack.in_features)
@@ -59,26 +73,22 @@ def symbolic_formula(
     sample = stack.sample if x is None else None
     labels = None if sample is None or sample.classes else sample.y
     columns = np.ascontiguousarray((points.numpy(force=True) * stds + means).T)
-    inputs = [
-        trees.variable(i)
-        if normalizer is None
-        else trees.line(1 / std, trees.variable(i), -mean / std)
-        for i, (mean, std) in enumerate(zip(means, stds, strict=True))
-    ]
-    rewriter, formulas, values = algebra.Rewriter(columns), [], []
-    for index, tree in enumerate(reading.read_network(stack)):
+    formulas, values = [], []
+    for index, formula in enumerate(reading.read_network(stack)):
         scale, shift = scales[index], shifts[index]
-        tree = trees.substitute(tree, inputs)
-        tree = tree if output_normalizer is None else trees.line(scale, tree, shift)
+        if normalizer is not None:
+            inputs = [
+                ex.line(1 / stds[i], ex.variable(i), -m / stds[i]) for i, m in enumerate(means)
+            ]
+            formula = ex.substitute(formula, inputs)
+        formula = formula if output_normalizer is None else ex.line(scale, formula, shift)
         target = Target(columns, outputs[:, index].numpy(force=True) * scale + shift)
-        tree = rewriter.tidy(tree)
+        formula = algebra.tidy(formula)
         if snap:
             known = None if labels is None else labels[:, index].numpy(force=True) * scale + shift
-            tree = snapping.snap_to_labels(
-                tree, target, known, torch.finfo(stack.dtype).eps, rewriter
-            )
-        formulas.append(algebra.to_sympy(tree, symbols, final=True))
-        values.append((trees.evaluate(tree, columns) - shift) / scale)
+            formula = plainest.snap_to_labels(formula, target, known, torch.finfo(stack.dtype).eps)
+        formulas.append(conversion.to_sympy(formula, symbols, final=True))
+        values.append((evaluate(formula, target.points) - shift) / scale)
 
     found = Formulas((formulas, symbols))
     written = torch.from_numpy(np.stack(values, 1))
@@ -90,7 +100,9 @@ def symbolic_formula(
     return found
 
 
-def make_symbols(var: Sequence[Any] | None, names: Sequence[str] | None, count: int) -> list[Any]:
+def make_symbols(
+    var: Sequence["str | Expr"] | None, names: Sequence[str] | None, count: int
+) -> list["Expr"]:
     """Names become symbols as they are; none is parsed."""
     import sympy
 
@@ -103,12 +115,24 @@ def make_symbols(var: Sequence[Any] | None, names: Sequence[str] | None, count: 
     return symbols
 
 
-def ex_round(expression: Any, digits: int) -> Any:
-    """The expression with its decimal constants rounded to `digits` places, for display."""
+def ex_round(expression: "Expr", digits: int) -> "Expr":
+    """A SymPy expression with its decimal constants rounded, for display.
+
+    Args:
+        digits: the places after the point; for a constant below 1, its significant digits.
+
+    Example:
+        >>> import sympy
+        >>> kk.ex_round(sympy.sympify("12.3456*x + 6.6743e-11*y"), 2)
+        12.35*x + 6.7e-11*y
+    """
     import sympy
 
+    def rounded(value: float) -> float:
+        return round(value, digits) if abs(value) >= 1 else float(f"{value:.{max(digits, 1)}g}")
+
     numbers = expression.atoms(sympy.Float)
-    return expression.xreplace({n: sympy.Float(round(float(n), digits)) for n in numbers})
+    return expression.xreplace({n: sympy.Float(rounded(float(n))) for n in numbers})
 
 
 def _check_readable(stack: KANStack) -> None:
@@ -128,12 +152,10 @@ def _check_readable(stack: KANStack) -> None:
         )
 
 
-def _read_normalizer(name: str, pair: Sequence[Any] | None, count: int) -> Any:
+def _read_normalizer(name: str, pair: Sequence[Table] | None, count: int) -> tuple[Array, Array]:
     if pair is None:
         return np.zeros(count), np.ones(count)
-    parts = [
-        torch.as_tensor(part, dtype=torch.float64).flatten().numpy(force=True) for part in pair
-    ]
+    parts = [as_tensor(name, part).double().flatten().numpy(force=True) for part in pair]
     if len(parts) != 2 or any(len(part) != count for part in parts) or not parts[1].all():
         raise ValueError(f"{name} must be {count} means and {count} stds that are not 0")
-    return parts
+    return parts[0], parts[1]

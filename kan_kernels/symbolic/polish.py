@@ -1,95 +1,117 @@
-"""Least squares for the constants of an expression."""
+"""Least squares for the free numbers of a formula."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kan_kernels.symbolic.tree import Array, Tree, constants, evaluate, with_constants
+from kan_kernels.optim.least_squares import Array, least_squares
+from kan_kernels.optim.systems import SmallSystem
+from kan_kernels.symbolic.evaluation import Points, Program, evaluate
+from kan_kernels.symbolic.expressions import Sum, with_constants
 
-_DAMPINGS = np.array([1e-3, 3e-2, 1.0, 30.0, 1e3])  # tried together, as multiples of the last best
+_FIRST_DAMPING = 1e-4  # most starts are close, and most problems ill-conditioned
+_CONVERGED = 1e-3  # of the floor: an error this far below it has nothing left to gain
 
 
-class Target(NamedTuple):
-    x: Array  # (variables, rows)
-    y: Array
+class Target:
+    """Rows to fit.
+
+    Args:
+        x: `(columns, rows)`.
+        y: `(rows,)`.
+        weights: `(rows,)`, which multiply the residuals; 1 by default.
+        rounding: the relative error in y that arithmetic alone can explain.
+    """
+
+    def __init__(
+        self, x: Array, y: Array, weights: Array | None = None, rounding: float = 0.0
+    ) -> None:
+        self.points, self.y, self.rounding = Points(x), y, rounding
+        self.weights = np.ones(len(y)) if weights is None else weights
+        self.floor = float(np.square(rounding * y * self.weights).mean())  # as a mean square error
 
     @property
-    def spread(self) -> float:
-        return float(self.y.std()) or float(np.abs(self.y).max()) or 1.0
+    def x(self) -> Array:
+        return self.points.x
 
-    def rows(self, index: slice | np.typing.NDArray[np.intp]) -> "Target":
-        return Target(np.ascontiguousarray(self.x[:, index]), self.y[index])
+    def rows(self, index: slice | NDArray[np.intp]) -> "Target":
+        return Target(self.x[:, index], self.y[index], self.weights[index], self.rounding)
 
-    def errors(self, outputs: Array) -> Array:
-        """Mean square errors along the last axis; infinite where undefined."""
+    def residuals(self, formula: Sum) -> Array:
         with np.errstate(all="ignore"):
-            errors = np.square(outputs - self.y).mean(-1)
-        return np.where(np.isfinite(errors), errors, math.inf)
+            return (evaluate(formula, self.points) - self.y) * self.weights
 
-    def error(self, tree: Tree) -> float:
-        return float(self.errors(evaluate(tree, self.x)))
+    def error(self, formula: Sum) -> float:
+        """The weighted mean square error; infinite if the formula is undefined at some row."""
+        with np.errstate(all="ignore"):
+            return float(np.fmin(np.square(self.residuals(formula)).mean(), math.inf))
 
 
 class Fit(NamedTuple):
-    tree: Tree
-    error: float  # mean square
+    formula: Sum
+    error: float  # weighted mean square
+
+
+def polish(formula: Sum, target: Target, steps: int = 20, least_gain: float = 1e-3) -> Fit:
+    """Fit the free numbers, until the error twice falls by less than the share `least_gain`."""
+    y, weights = target.y, target.weights
+
+    def loss(parameters: Array) -> float:
+        residuals = (program.values(parameters) - y) * weights
+        return residuals @ residuals
+
+    def linearise(parameters: Array) -> SmallSystem:
+        values, jacobian = program.jacobian(parameters, weights)
+        return SmallSystem(jacobian, (values - y) * weights)
+
+    with np.errstate(all="ignore"):
+        program = Program(formula, target.points)
+        solution = least_squares(
+            loss,
+            linearise,
+            program.start,
+            steps=steps,
+            tolerance=least_gain,
+            goal=_CONVERGED * target.floor * len(y),
+            damping=_FIRST_DAMPING,
+        )
+        constants = program.constants(solution.x)
+    if not np.isfinite(constants).all():
+        return Fit(formula, math.inf)
+    return Fit(with_constants(formula, constants), float(solution.loss) / len(y))
 
 
 class Linearisation:
-    """Jacobians by finite differences, with steps that adapt to each constant's units."""
+    """A formula's weighted residuals and Jacobian at its present constants."""
 
-    def __init__(self, tree: Tree, target: Target) -> None:
-        self.tree, self.x, self.values = tree, target.x, constants(tree)
-        self.steps = 1e-7 * np.maximum(np.abs(self.values), 1e-2)
-        self.effect = 3e-8 * math.hypot(target.spread, 0.01 * target.y.mean())
+    def __init__(self, formula: Sum, target: Target) -> None:
+        with np.errstate(all="ignore"):
+            self.program = Program(formula, target.points)
+            values, self.jacobian = self.program.jacobian(self.program.start, target.weights)
+            self.misses = (target.y - values) * target.weights
 
-    def at(self, values: Array) -> tuple[Array, Array]:
-        """The outputs, and the `(constants, rows)` Jacobian."""
-        for _ in range(4):
-            steps = self.steps
-            outputs = evaluate(self.tree, self.x, np.vstack([values, values + np.diag(steps)]))
-            with np.errstate(all="ignore"):
-                changes = outputs[1:] - outputs[0]
-                changes[~np.isfinite(changes)] = 0
-                ratios = np.sqrt(np.square(changes).mean(1)) / self.effect
-            scaled = steps / np.clip(ratios, 1e-4, 1e6)
-            self.steps = np.clip(
-                scaled, 1e-13 * np.abs(values), 1e-5 * np.abs(values) + 1e3 * self.effect + 1e-5
-            )
-            if (np.abs(np.log10(self.steps / steps)) < 2.5).all():
-                break
-        return outputs[0], changes / steps[:, None]
+    def covariance(self) -> Array:
+        """Of the parameters, for noise of variance 1. It is huge for those that are redundant."""
+        axes, inverse = spectrum(self.jacobian, cutoff=0)
+        return inverse @ inverse.T if len(axes) else np.zeros((len(self.jacobian),) * 2)
 
 
-def normalised(jacobian: Array) -> tuple[Array, Array]:
-    """Rows of unit length, and their former lengths."""
+RIDGE = 1e-14  # the rounding error of a Gram matrix with a unit diagonal
+
+
+def spectrum(directions: Array, cutoff: float = 100 * RIDGE) -> tuple[Array, Array]:
+    """Orthonormal `axes` that span the rows, and the matrix with `axes = inverse.T @ directions`.
+
+    Axes whose squared strength is below `cutoff` are left out. No input raises an error.
+    """
     with np.errstate(all="ignore"):
-        lengths = np.sqrt(np.square(jacobian).sum(1))
-    lengths[~((lengths > 0) & (lengths < math.inf))] = math.inf
-    return np.nan_to_num(jacobian) / lengths[:, None], lengths
-
-
-def polish(tree: Tree, target: Target, steps: int = 20, least_gain: float = 1e-3) -> Fit:
-    """Levenberg-Marquardt, until the error twice falls by less than the share `least_gain`."""
-    error, linearisation = target.error(tree), Linearisation(tree, target)
-    values, damping, slow = linearisation.values, 1e-5, 0
-    if not len(values) or error == math.inf:
-        return Fit(tree, error)
-    for _ in range(steps):
-        outputs, jacobian = linearisation.at(values)
-        jacobian, lengths = normalised(jacobian)
-        curvatures, axes = np.linalg.eigh(jacobian @ jacobian.T)
-        slopes = axes.T @ (jacobian @ (target.y - outputs))
-        dampings = damping * _DAMPINGS
-        trials = values + slopes / (np.abs(curvatures) + dampings[:, None]) @ axes.T / lengths
-        errors = target.errors(evaluate(tree, target.x, trials))
-        best = errors.argmin()
-        slow = 0 if errors[best] < (1 - least_gain) * error else slow + 1
-        if errors[best] < error:
-            values, error, damping = trials[best], float(errors[best]), max(dampings[best], 1e-11)
-        else:
-            damping = min(max(damping * 1e5, 1e-2), 1e3)
-        if slow == 2 or error < (2e-16 * target.spread) ** 2:
-            break
-    return Fit(with_constants(tree, values), error)
+        scales = np.einsum("ij,ij->i", directions, directions) ** -0.5
+        usable = np.isfinite(scales) & (scales > 0)
+        scales = np.where(usable, scales, 1)
+        unit = np.where(usable[:, None], directions * scales[:, None], 0)
+    strengths, vectors = np.linalg.eigh(unit @ unit.T)
+    kept = np.abs(strengths) >= cutoff
+    vectors = vectors[:, kept] / np.sqrt(np.abs(strengths[kept]) + RIDGE)
+    return vectors.T @ unit, vectors * scales[:, None]

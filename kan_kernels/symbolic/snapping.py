@@ -1,246 +1,254 @@
-"""Replace fitted constants by 0, 1, 1/2, π and the like, where the error allows."""
+"""Replace fitted numbers by 0, 1, 1/2, π and the like, where their errors allow."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import numpy as np
-import sympy
-from sympy.simplify.fu import TR8
 
-from kan_kernels.symbolic import tree as trees
-from kan_kernels.symbolic.algebra import Rewriter
-from kan_kernels.symbolic.polish import Fit, Linearisation, Target, normalised, polish
-from kan_kernels.symbolic.tree import Array, Path, Tree, exact
-
-# From the current mean square error, the largest that one more snap may leave.
-Allowance = Callable[[float], float]
+from kan_kernels.optim.least_squares import Array
+from kan_kernels.symbolic.algebra import tidy
+from kan_kernels.symbolic.evaluation import Slot
+from kan_kernels.symbolic.expressions import Sum, count_constants, with_constants
+from kan_kernels.symbolic.numbers import nice_numbers
+from kan_kernels.symbolic.polish import RIDGE, Fit, Linearisation, Target, polish
 
 MAX_CONSTANTS = 60  # past this, a formula is not for reading, and snapping costs their cube
-_ATTEMPTS = 5
-# The most that a form's rank times a constant's relative leeway may be. Past that, some form
-# would match by chance.
-_COINCIDENCE = 0.6
+_SIGMAS = 3.0  # how many standard errors a number may move
+_ROUNDING_SIGMAS = 0.2  # the same for dropping digits, which unlike a snap gains nothing
+_REDUNDANT = 0.001 / RIDGE  # the variance inflation of a number that others can replace entirely
+_MOST_DIGITS = 10  # of a constant that somebody wrote down
+_FAILURES = 2  # snaps that the linear model wrongly allowed, before the rest are given up
+_LARGEST_EXPONENT = 12  # beyond it a power is an exponential in disguise
+_COMMON_EXPONENT = 4.25  # a larger one is rounded only when it is sure
+# The most that a number's rank times a constant's relative leeway may be. A constant that is no
+# nice number then lands on one by chance about once in forty times.
+_COINCIDENCE = 0.06
+_COINCIDENCE_OF_ONE = 0.5  # a coefficient of 1 is far likelier than its rank says
+_LARGEST_DENOMINATOR = 100
+_WHOLE_NUMBER_LEEWAY = 1e-3  # below it, a large whole number is no coincidence
 
 
-def significance(target: Target, floor: float, noise: float) -> Allowance:
-    """Allow what noise of this variance cannot tell from no change."""
-    return lambda error: max(error + min(8 / len(target.y), 0.1) * noise, floor)
+class Estimate(NamedTuple):
+    slot: Slot
+    value: float
+    leeway: float  # how far it may move, if the other numbers make up for it
+    is_redundant: bool
 
 
-def effective_noise(tree: Tree, target: Target) -> float:
-    """The residuals' variance at the rows that decide the constants, if it is larger there."""
-    error, linearisation = target.error(tree), Linearisation(tree, target)
-    if not 0 < len(linearisation.values) <= MAX_CONSTANTS or error == math.inf:
-        return error
-    outputs, jacobian = linearisation.at(linearisation.values)
-    _, strengths, axes = np.linalg.svd(normalised(jacobian)[0], full_matrices=False)
-    leverage = np.square(axes[strengths > 1e-6]).sum(0).clip(1e-12, 0.8)
-    left_out = np.square((target.y - outputs) / (1 - leverage))
-    return max(error, float(np.average(left_out, weights=leverage)))
+class Choice(NamedTuple):
+    order: float  # lower ones go first
+    value: float
 
 
-def snap(
-    fit: Fit, target: Target, allowed: Allowance, rewriter: Rewriter, only_shape: bool = False
-) -> Fit:
-    """With `only_shape`, only drop terms and round exponents: the rest may still have to move."""
-    fit = fit._replace(tree=rewriter.tidy(fit.tree))
-    for shape_stage in (True,) if only_shape else (True, False):
-        changed = False
-        while (snapped := _one_snap(fit, target, allowed(fit.error), shape_stage)) is not None:
-            fit, changed = snapped, True
-            if shape_stage:  # a lost term can leave other constants redundant
-                fit = fit._replace(tree=rewriter.tidy(fit.tree))
-        if changed and not shape_stage:
-            fit = fit._replace(tree=rewriter.through_sympy(fit.tree))
-    return fit
+Chooser = Callable[[Estimate], Choice | None]
 
 
-def _one_snap(fit: Fit, target: Target, limit: float, only_shape: bool) -> Fit | None:
-    options = sorted(_options(fit, target, limit, only_shape), key=lambda option: option[0])
-    for _, path, number, moved in options[:_ATTEMPTS]:
-        # Start from where the other constants make up for this one, to first order.
-        trial = polish(trees.replace(moved, path, number), target, steps=6, least_gain=0.05)
-        if trial.error > limit:
-            trial = polish(trees.replace(fit.tree, path, number), target, 8, least_gain=0.05)
-        if trial.error <= limit:
-            return trial
-    return None
+class Snapper:
+    """Snaps formulas on one set of rows.
 
+    Args:
+        target: the rows.
+        positive: the columns that may be taken to stay positive.
+        noise: the variance of the weighted noise. By default each fit's residuals estimate it.
+    """
 
-def _options(
-    fit: Fit, target: Target, limit: float, only_shape: bool
-) -> Iterator[tuple[tuple[float, float], Path, Tree, Tree]]:
-    """Each plausible snap: its rank, place and number, and the tree adjusted to make up for it."""
-    tree = fit.tree
-    paths = [path for path, part in trees.walk(tree) if part.kind == "free"]
-    if not 0 < len(paths) <= MAX_CONSTANTS or fit.error == math.inf:
-        return
-    exponents = {(*path, 1) for path, part in trees.walk(tree) if part.kind == "pow"}
-    linearisation = Linearisation(tree, target)
-    values = linearisation.values
-    jacobian, lengths = normalised(linearisation.at(values)[1])
-    inverse = np.linalg.inv(jacobian @ jacobian.T + 1e-13 * np.eye(len(values)))
-    room = 4 * (limit - fit.error) * len(target.y)
-    for index, (path, value) in enumerate(zip(paths, values, strict=True)):
-        leeway = math.sqrt(room * abs(inverse[index, index])) / lengths[index]
-        leeway = math.inf if lengths[index] == math.inf else leeway
-        redundant = abs(inverse[index, index]) > 1e11
-        for rank, number in _near(value, leeway, path in exponents, only_shape, redundant):
-            shift = number.value - value
-            with np.errstate(all="ignore"):
-                moves = inverse[index] / inverse[index, index] * lengths[index] / lengths * shift
-            moved = trees.with_constants(tree, values + np.nan_to_num(moves, posinf=0, neginf=0))
-            yield (rank, abs(shift) / (leeway + 1e-300)), path, number, moved
+    def __init__(
+        self, target: Target, positive: Collection[int] = (), noise: float | None = None
+    ) -> None:
+        self.target, self.positive, self.noise = target, positive, noise
 
+    def allowance(self, fit: Fit, sigmas: float = _SIGMAS) -> float:
+        """The rise in the mean square error that one snap may cause."""
+        rows, noise = len(self.target.y), self.noise
+        if noise is None:
+            noise = fit.error * rows / max(rows - count_constants(fit.formula), 1)
+        return max(sigmas**2 * noise / rows, self.target.floor - fit.error)
 
-def _near(
-    value: float, leeway: float, is_exponent: bool, only_shape: bool, redundant: bool
-) -> Iterator[tuple[float, Tree]]:
-    if abs(value) <= leeway:
-        yield 0, exact(0)
-    if is_exponent and 0 < abs(half := round(2 * value) / 2) <= 10 and abs(value - half) <= leeway:
-        yield 0.5, exact(half)
-    if redundant and value and not is_exponent:
-        yield 0.9, exact(math.copysign(1, value))
-    if only_shape or not value:
-        return
-    numbers, forms = _nice_numbers()
-    distances = np.abs(numbers - abs(value))
-    ranks = np.arange(1, len(numbers) + 1)
-    plausible = (distances <= leeway) & (leeway * ranks <= _COINCIDENCE * abs(value))
-    for index in np.flatnonzero(plausible)[:1]:
-        sign = 1 if value > 0 else -1
-        yield index + 1, exact(sign * numbers[index], sign * forms[index]())
-    if not plausible.any() and abs(value) > 12 and abs(value - round(value)) <= leeway < 1e-3:
-        yield len(numbers), exact(round(value))
+    def shape(self, fit: Fit) -> Fit:
+        """Drop the terms and round the exponents that the data cannot tell from that."""
+        return self._snap(fit, _choose_shape)
 
+    def numbers(self, fit: Fit) -> Fit:
+        """Snap the coefficients as well."""
+        return self._snap(fit, _choose_number)
 
-@functools.cache
-def _nice_numbers() -> tuple[Array, list[Callable[[], Any]]]:
-    """Positive numbers, the plainest first, and what makes each one's SymPy form."""
-    pi, root = sympy.pi, sympy.sqrt
-    units = [(1, 1), (pi, 2.5), (1 / pi, 8), (root(2), 12), (root(3), 20), (pi**2, 25)]
-    units += [(1 / root(2 * pi), 25), (1 / pi**2, 40), (root(pi), 40), (1 / root(pi), 40)]
-    units += [(root(2 * pi), 40), (sympy.E, 40), (sympy.log(2), 60)]
-    entries = sorted(
-        ((cost * top * bottom, top / bottom * float(unit), top, bottom, unit)
-         for unit, cost in ((sympy.sympify(unit), cost) for unit, cost in units)
-         for top in range(1, 13) for bottom in (1, 2, 3, 4, 6, 8, 16, 32)
-         if math.gcd(top, bottom) == 1 and top * bottom <= 32),
-        key=lambda entry: entry[:2],
-    )  # fmt: skip
-    forms = [functools.partial(_form, *entry[2:]) for entry in entries]
-    return np.array([entry[1] for entry in entries]), list(forms)
+    def with_round_exponents(self, fit: Fit) -> Sum | None:
+        """With every exponent rounded, whatever that costs; None if all are round already."""
+        steps = self._plan(fit, _choose_any_exponent, math.inf, ())
+        return tidy(_taken(fit.formula, steps), self.positive) if steps else None
 
+    def shortened(self, fit: Fit) -> Fit:
+        """Each free number with as few decimal digits as its error allows."""
+        count = count_constants(fit.formula)
+        if not 0 < count <= MAX_CONSTANTS or fit.error == math.inf:
+            return fit
+        linearisation, allowance = (
+            Linearisation(fit.formula, self.target),
+            self.allowance(fit, _ROUNDING_SIGMAS),
+        )
+        start = [slot.value for slot in linearisation.program.slots]
+        # An exact law's numbers may be right only together, and so must be rounded together.
+        for digits in range(1, _MOST_DIGITS) if fit.error <= self.target.floor else ():
+            formula = with_constants(
+                fit.formula, np.array([float(f"{v:.{digits}g}") for v in start])
+            )
+            if (error := self.target.error(formula)) <= self.target.floor:
+                return Fit(formula, error)
+        effects, values = np.sqrt(np.square(linearisation.jacobian).mean(1)), []
+        for slot, effect in zip(linearisation.program.slots, effects.tolist(), strict=True):
+            # Each gets an equal share of the change that the output may undergo.
+            leeway = math.sqrt(allowance) / count / (effect or math.inf)
+            leeway *= abs(slot.value) if slot.is_logarithmic else 1
+            options = (float(f"{slot.value:.{digits}g}") for digits in range(1, 18))
+            values.append(next(each for each in options if not abs(each - slot.value) > leeway))
+        formula = with_constants(fit.formula, np.array(values))
+        error = self.target.error(formula)
+        return Fit(formula, error) if error <= fit.error + self.allowance(fit, 1) else fit
 
-def _form(top: int, bottom: int, unit: Any) -> Any:
-    return sympy.Rational(top, bottom) * unit
-
-
-def shortened(fit: Fit, target: Target, limit: float) -> Fit:
-    """Each free constant with as few decimal digits as keep the error within `limit`."""
-    values = trees.constants(fit.tree)
-    if not 0 < len(values) <= MAX_CONSTANTS:
+    def _snap(self, fit: Fit, choose: Chooser) -> Fit:
+        """Plan many snaps in the linear model, and check them with one fit."""
+        refused: list[Slot] = []
+        while len(refused) < _FAILURES:
+            allowance = self.allowance(fit)
+            steps = self._plan(fit, choose, allowance, [slot.path for slot in refused])
+            if not steps:
+                break
+            while True:
+                formula = tidy(_taken(fit.formula, steps), self.positive)
+                trial = polish(formula, self.target, steps=5, least_gain=0.2)
+                if trial.error <= fit.error + sum(step.cost for step in steps[1:]) + allowance:
+                    fit = trial
+                    break
+                if len(steps) == 1:
+                    refused.append(steps[0].slot)
+                    break
+                steps = steps[: len(steps) // 2]
         return fit
-    for index, value in enumerate(values):
-        trials = np.tile(values, (16, 1))
-        trials[:-1, index] = [float(f"{value:.{digits}g}") for digits in range(1, 16)]
-        errors = target.errors(trees.evaluate(fit.tree, target.x, trials))
-        values = trials[np.argmax((errors <= limit) | (np.arange(16) == 15))]
-    tree = trees.with_constants(fit.tree, values)
-    return Fit(tree, target.error(tree))
+
+    def _plan(
+        self, fit: Fit, choose: Chooser, allowance: float, refused: Collection[tuple[int, ...]]
+    ) -> list["_Step"]:
+        if not 0 < count_constants(fit.formula) <= MAX_CONSTANTS or fit.error == math.inf:
+            return []
+        with np.errstate(all="ignore"):
+            model = _LinearModel(Linearisation(fit.formula, self.target), allowance)
+            waiting = {i for i, slot in enumerate(model.slots) if slot.path not in refused}
+            steps: list[_Step] = []
+            while choices := sorted((c, i) for i in waiting if (c := choose(model.estimate(i)))):
+                for first, index in choices:
+                    # Each snap moves and narrows the other estimates, so look again.
+                    choice = choose(model.estimate(index))
+                    if int(first.order) > int(choices[0][0].order):
+                        break
+                    if choice is not None and int(choice.order) <= int(first.order):
+                        steps.append(model.fix(index, choice.value))
+                        waiting.remove(index)
+                        if choice.value == 0 and not model.slots[index].is_exponent:
+                            return steps  # the numbers inside that term are gone with it
+        return steps
 
 
-def plainest(fit: Fit, target: Target, allowed: Allowance, rewriter: Rewriter) -> Fit:
-    """Snap, try a few other ways to write the result, and keep the shortest."""
-    best = snap(fit, target, allowed, rewriter)
-    if trees.size(best.tree) > 60:
-        return best
-    if rewriter.assumes_signs:
-        tree = _without_abs(rewriter.through_sympy(best.tree, _roots_taken), rewriter.x)
-        if trees.size(tree) < trees.size(best.tree) and target.error(tree) <= allowed(best.error):
-            best = Fit(rewriter.through_sympy(tree), target.error(tree))
-    for change in (_expanded, _collected, sympy.expand_log, _without_squared_waves):
-        tree = rewriter.through_sympy(best.tree, change)
-        if tree != best.tree and trees.size(tree) < 2 * trees.size(best.tree):
-            other = snap(polish(tree, target, steps=3), target, allowed, rewriter)
-            is_shorter = trees.size(other.tree) < trees.size(best.tree)
-            if is_shorter and other.error <= allowed(best.error):
-                best = other
-    best = shortened(best, target, (best.error + allowed(best.error)) / 2)
-    tree = rewriter.through_sympy(best.tree, _collected)
-    return min(best, Fit(tree, target.error(tree)), key=lambda option: trees.size(option.tree))
+class _Step(NamedTuple):
+    position: int
+    slot: Slot
+    value: float
+    cost: float  # the predicted rise in the mean square error
+    constants: Callable[[], Array]  # all of them, once they have made up for this step
 
 
-def snap_to_labels(
-    tree: Tree, outputs: Target, labels: Array | None, precision: float, rewriter: Rewriter
-) -> Tree:
-    """The plainest form of a model's `outputs` that does about as well on the labels."""
-    fit = Fit(tree, outputs.error(tree))
-    rounding = (32 * precision) ** 2 * np.square(outputs.y).mean()
-    if labels is None:
-        return plainest(fit, outputs, significance(outputs, rounding, 0), rewriter).tree
-    known = Target(outputs.x, labels)
-    noise = effective_noise(tree, known)
-    for caution in (1, 0.1, 1e-3):
-        plain = plainest(fit, outputs, significance(outputs, rounding, caution * noise), rewriter)
-        if known.error(plain.tree) <= 1.06 * known.error(tree) + 4 * rounding:
-            return plain.tree
-    return tree
+def _taken(formula: Sum, steps: list[_Step]) -> Sum:
+    with np.errstate(all="ignore"):
+        values = steps[-1].constants()
+    for step in steps:
+        values[step.position] = step.value
+    return with_constants(formula, values, {step.position for step in steps})
 
 
-def _roots_taken(expression: Any) -> Any:
-    """With the perfect squares moved out of every root."""
+class _LinearModel:
+    """The Gaussian that approximates the constants, conditioned on one snap after another."""
 
-    def taken(root: Any) -> Any:
-        constant, factors = sympy.factor_list(sympy.numer(sympy.together(root.base)))
-        outside = sympy.Mul(*(base ** (count // 2) for base, count in factors))
-        inside = constant * sympy.Mul(*(base ** (count % 2) for base, count in factors))
-        inside /= sympy.denom(sympy.together(root.base))
-        return root if outside == 1 else sympy.Abs(outside) ** (2 * root.exp) * inside**root.exp
+    def __init__(self, linearisation: Linearisation, allowance: float) -> None:
+        self.program, self.rows = linearisation.program, len(linearisation.misses)
+        self.slots, self.mean = self.program.slots, self.program.start
+        self.covariance, self.allowance = linearisation.covariance(), allowance
+        self.strengths = np.square(linearisation.jacobian).sum(1)
 
-    def is_root(part: Any) -> bool:
-        is_half = part.is_Pow and part.exp.is_Rational and part.exp.q == 2
-        return bool(is_half and part.base.is_rational_function() and not part.base.has(sympy.Float))
+    def estimate(self, index: int) -> Estimate:
+        slot, variance = self.slots[index], abs(self.covariance[index, index])
+        value = self.program.constant(index, float(self.mean[index]))
+        leeway = (
+            math.sqrt(self.allowance * self.rows * variance) if self.strengths[index] else 1e300
+        )
+        leeway *= abs(value) if slot.is_logarithmic else 1
+        return Estimate(slot, value, leeway, variance * self.strengths[index] > _REDUNDANT)
 
-    try:
-        return expression.replace(is_root, taken)
-    except sympy.PolynomialError:
-        return expression
-
-
-def _without_abs(tree: Tree, x: Array) -> Tree:
-    """|u| is ±u where u keeps its sign."""
-    tree = tree._replace(parts=tuple(_without_abs(part, x) for part in tree.parts))
-    if tree.label != "Abs":
-        return tree
-    signs = np.unique(np.sign(trees.evaluate(tree.parts[0], x)))
-    return trees.mul(exact(signs[0]), tree.parts[0]) if len(signs) == 1 else tree
-
-
-def _expanded(expression: Any) -> Any:
-    """Multiplied out, unless that would give very many terms."""
-    sums = [part for part in sympy.preorder_traversal(expression) if part.is_Add]
-    powers = [abs(p.exp) for p in expression.atoms(sympy.Pow) if p.base.is_Add and p.exp.is_number]
-    if len(sums) > 6 or math.prod(powers) > 9:
-        return expression
-    return sympy.expand(expression, power_exp=False, power_base=False, log=False)
+    def fix(self, index: int, value: float) -> _Step:
+        if self.slots[index].is_logarithmic and value == 0:
+            shift = -1.0  # to first order, this removes the term
+        else:
+            shift = self.program.parameter(index, value) - self.mean[index]
+        column, variance = self.covariance[index], self.covariance[index, index]
+        mean = self.mean = self.mean + column * (shift / variance)
+        self.covariance = self.covariance - column[:, None] * (column / variance)
+        cost = float(shift * shift / abs(variance)) / self.rows
+        return _Step(index, self.slots[index], value, cost, lambda: self.program.constants(mean))
 
 
-def _without_squared_waves(expression: Any) -> Any:
-    waves = (part.base.func in (sympy.sin, sympy.cos) for part in expression.atoms(sympy.Pow))
-    return TR8(expression) if any(waves) else expression
+def _choose_shape(estimate: Estimate) -> Choice | None:
+    """Sure exponents go first, as they narrow the rest; then whatever can vanish."""
+    slot, value, leeway, is_redundant = estimate
+    if not math.isfinite(value):
+        return None
+
+    def within(order: int, near: float) -> Choice | None:
+        distance = abs(value - near)
+        return Choice(order + 0.9 * distance / leeway, near) if distance < leeway else None
+
+    if not slot.is_exponent:
+        if is_redundant and value:
+            return Choice(5, math.copysign(1, value))
+        return within(4 if slot.is_logarithmic else 1, 0.0)
+    if abs(value) > _LARGEST_EXPONENT:
+        return None
+    whole = float(round(value))
+    if is_redundant:
+        return Choice(2, whole or math.copysign(1, value))
+    if abs(value - whole) < leeway < 0.25:
+        return Choice(leeway, whole)
+    if abs(value) > _COMMON_EXPONENT:
+        return within(1, 0.0)
+    return within(1, 0.0) or within(2, whole) or within(3, round(2 * value) / 2)
 
 
-def _collected(expression: Any) -> Any:
-    forms = [
-        sympy.factor_terms(expression),
-        sympy.logcombine(expression),
-        sympy.powsimp(expression),
-    ]
-    forms.append(sympy.factor_terms(sympy.together(expression, deep=True)))
-    if not expression.has(sympy.Float) and sympy.count_ops(expression) < 25:
-        forms.append(sympy.factor(expression))
-    return min([expression, *forms], key=sympy.count_ops)
+def _choose_any_exponent(estimate: Estimate) -> Choice | None:
+    value = estimate.value
+    if not estimate.slot.is_exponent or not abs(value) <= _LARGEST_EXPONENT:
+        return None
+    distance = abs(value - round(value))
+    if distance < 0.2:
+        return Choice(distance, float(round(value)))
+    return Choice(
+        1 + distance,
+        float(round(value))
+        if distance < 0.35 or abs(value) > _COMMON_EXPONENT
+        else round(2 * value) / 2,
+    )
+
+
+def _choose_number(estimate: Estimate) -> Choice | None:
+    _, value, leeway, _ = estimate
+    if (choice := _choose_shape(estimate)) or not value or not math.isfinite(value):
+        return choice
+    numbers, size = nice_numbers(), abs(value)
+    if abs(size - 1) <= leeway <= _COINCIDENCE_OF_ONE:
+        return Choice(6 + 0.9 * abs(size - 1) / (leeway or 1), math.copysign(1, value))
+    plausible = numbers[: int(min(_COINCIDENCE * size / (leeway or 1e-300), len(numbers)))]
+    for rank in np.flatnonzero(np.abs(plausible - size) <= leeway)[:1]:
+        return Choice(7 + rank / len(numbers), math.copysign(numbers[rank], value))
+    if abs(value - round(value)) <= leeway < _WHOLE_NUMBER_LEEWAY and round(value):
+        return Choice(8, float(round(value)))
+    below = round(min(1 / size, _LARGEST_DENOMINATOR))
+    if below % 5 and abs(size - 1 / below) <= leeway < _WHOLE_NUMBER_LEEWAY * size**2:
+        return Choice(8, math.copysign(1 / below, value))
+    return None

@@ -198,5 +198,20 @@ def test_float32_refuses_a_formula_that_it_cannot_hold():
     assert model.double().fix_symbolic(0, 0, 0, "sin") > 0.9999
 
 
-def test_ex_round():
-    assert kk.ex_round(1.23456 * X + 1e-9 * Y, 2) == 1.23 * X
+def test_ex_round_keeps_the_digits_of_small_constants():
+    assert kk.ex_round(1.23456 * X + 6.674e-11 * Y + 0.01234, 2) == 1.23 * X + 6.7e-11 * Y + 0.012
+
+
+@pytest.mark.parametrize(
+    ("law", "formula"),
+    [
+        (lambda x: 1 / x[:, 0] + x[:, 1] ** 2, 1 / X + Y**2),
+        (lambda x: np.log(x[:, 0]) + 2 / x[:, 1] ** 2, sympy.log(X) + 2 / Y**2),
+    ],
+)
+def test_the_labels_show_what_a_coarse_grid_misses(law, formula):
+    x, model = np.random.default_rng(0).uniform(0.1, 10, (1000, 2)), model64([2, 1], grid=5)
+    model.fit(x, law(x), **QUIET)
+    model.auto_symbolic()
+    model.fit(x, law(x), **QUIET)
+    assert model.symbolic_formula()[0] == [formula]

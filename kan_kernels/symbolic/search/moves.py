@@ -1,184 +1,285 @@
-"""Improve a formula by one change: add a term, multiply by one, or swap a function.
+"""Changes that may improve a formula: a term or a function more, one less, or another one.
 
-A small change at any place in the tree moves the output in proportion to that place's influence.
-So one matrix product ranks every term at that place, net of what refitting alone would gain.
+A change at any place moves the output in proportion to that place's influence. So a few matrix
+products rank every term and every argument at every place, net of what refitting the other
+constants and exponents would gain. Only the best changes are then fitted.
 """
 
+import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from kan_kernels.symbolic import tree as trees
-from kan_kernels.symbolic.algebra import loosened
-from kan_kernels.symbolic.polish import Linearisation, normalised
-from kan_kernels.symbolic.search.pool import Entry, Pool
-from kan_kernels.symbolic.search.terms import Terms
-from kan_kernels.symbolic.tree import Array, Path, Tree, add, call, exact, free, mul, power
+from kan_kernels.optim.least_squares import Array
+from kan_kernels.symbolic import expressions as ex
+from kan_kernels.symbolic.algebra import with_completed_squares
+from kan_kernels.symbolic.evaluation import evaluate
+from kan_kernels.symbolic.expressions import Sum
+from kan_kernels.symbolic.polish import polish
+from kan_kernels.symbolic.search.pool import Entry, Pool, entry_of
+from kan_kernels.symbolic.search.powers import whole_powers
+from kan_kernels.symbolic.search.rules import nyquist
+from kan_kernels.symbolic.search.shapes import MOST_TURN, TURN_STEP, Cost, Edge, Matches
+from kan_kernels.symbolic.search.sites import Mode, Neighbourhood, Site
+from kan_kernels.symbolic.search.terms import Stocks, Terms
 
-_SKELETON_LIMITS = (4, 7, 10, 14, 6, 9, 17)
-_MOST_CONSTANTS = 9  # a formula that needs more is an approximation
-_SHORT = 7
-_TRIALS = 6
+# These counts give ranking and fitting about equal shares of a turn's time.
+_TERM_TRIALS, _CURVE_TRIALS = 4, 8  # fits for each formula, of stock terms and of functions
+_SCANS = 3  # pairs of a place and an argument, for each way of choosing them
+_SWAPS = 4  # functions and powers whose replacement is looked for
+_FAMILIES = 2  # the best stock terms for each place
+_CURVES = 5  # the best functions for each place and argument
+_SAME_ERROR = 1e-5  # relative; well above the rounding error of the quadratic form
+_REPEAT = 0.05  # added to a change's cost for each better one of its kind, to spread the trials
+_CONSTANT_SIZE = 3.0  # of the α or the exponent that a mode adds
+_WAVE_SIZE = 16.0  # of a wave with a phase and an offset
+_MOST_SHIFTED = 3  # constants of a formula whose columns all get a free origin
+_BIN_ROWS = 384  # rows that the search for arguments uses; it looks for large effects only
+_BINS = 20  # four to a period, for five periods
+_CACHED_EDGES = 48  # each holds about a megabyte
+_MOST_PERIODS = 200  # over a column's range, in the scan for fast waves
 
 
-def improve(pool: Pool, terms: Terms, rounds: int) -> None:
-    """Try changes to the most promising formulas that have not had their turn."""
-    for _ in range(rounds):
-        if pool.is_solved or (entry := _next(pool)) is None:
+class Change(NamedTuple):
+    cost: float
+    site: Site
+    curve: Sum
+    mode: Mode
+    loosely: bool = False  # whether its own exponents are in doubt
+
+
+class Mover:
+    """Tries changes to the formulas of one pool."""
+
+    def __init__(self, pool: Pool, stocks: Stocks) -> None:
+        self.pool, self.stocks = pool, stocks
+        self.edges: dict[Sum, Edge | None] = {}
+
+    @functools.cached_property
+    def corrections(self) -> Terms:
+        return self.stocks.corrections()
+
+    @functools.cached_property
+    def squares(self) -> Array:
+        return np.square(self.corrections.values)
+
+    @functools.cached_property
+    def arguments(self) -> Terms:
+        return self.stocks.arguments()
+
+    @functools.cached_property
+    def bins(self) -> Array:
+        """`(arguments · bins, rows)`: which rows fall into each argument's quantile bins."""
+        values = self.arguments.values[:, :_BIN_ROWS]
+        count = max(min(_BINS, values.shape[1] // 4), 2)
+        places = values.argsort(1, kind="stable").argsort(1) * count // values.shape[1]
+        members = places[:, None] == np.arange(count)[:, None]
+        return members.reshape(-1, values.shape[1]).astype(np.float32)
+
+    def expand(
+        self, entry: Entry, loosely: bool, ranking: Cost, shorten_only: bool = False
+    ) -> None:
+        """Fit the most promising changes; with `shorten_only`, those that add no part."""
+        pool = self.pool
+        around = Neighbourhood(
+            pool.loosened(entry.formula) if loosely else entry.formula, pool.target
+        )
+        if not math.isfinite(around.total):
             return
-        for tree in _changes(pool, terms, entry):
-            pool.rules.tick()
-            pool.offer(tree, steps=10)
-            if pool.is_solved:
+        cost = around.cost(ranking)
+        changes = [c for site, u in self.swaps(around) for c in self.curves(site, u, cost)]
+        trials = _best(changes, _CURVE_TRIALS // 2)
+        if not shorten_only:
+            sites = [site for site in around.sites() if site.is_usable]
+            terms = self.terms(around, sites, cost)
+            scans = [(c.site, c.curve) for c in terms if c.site.present is not None][:_SCANS]
+            scans += self.promising_arguments(around, sites, cost)
+            changes = [c for site, u in dict.fromkeys(scans) for c in self.curves(site, u, cost)]
+            changes += self.fast_waves(around, sites, cost)
+            best = _best(changes, _CURVE_TRIALS)
+            trials += [
+                c._replace(loosely=loosely) for c in [*terms[:_TERM_TRIALS], *best[:2]]
+            ] + best[2 * (not loosely) :]
+        if self.try_out(trials, entry):
+            return
+        if (squared := with_completed_squares(entry.formula)) != entry.formula:
+            pool.offer(squared, entry.source)
+        for formula in around.removals():
+            pool.offer(formula, entry.source, loosely)
+        if not shorten_only:
+            pool.offer(entry.formula, entry.source, loosely=True)
+        if not shorten_only and entry.constants <= _MOST_SHIFTED:
+            pool.offer(self.shifted(entry.formula), entry.source)
+
+    def vary_exponents(self, entry: Entry) -> None:
+        for formula in Neighbourhood(entry.formula, self.pool.target).other_exponents():
+            fit = polish(self.pool.tidy(self.pool.tidy(formula)), self.pool.target, 5)
+            self.pool.keep(entry_of(fit, entry.source))
+
+    def try_out(self, changes: list[Change], entry: Entry) -> bool:
+        """Fit the changes, and say if one of them has made the pool exact."""
+        was_exact = self.pool.is_exact
+        for change in sorted(changes, key=lambda change: change.cost):
+            if (formula := change.site.filled(change.curve, change.mode)) is not None:
+                self.pool.offer(formula, entry.source, change.loosely)
+            if self.pool.is_exact and not was_exact:
+                return True
+        return False
+
+    def reread(self, parents: list[Entry], argument: Sum, ranking: Cost) -> None:
+        """Look for one function of this argument that does what a long formula patches together."""
+        factors = argument.terms[0].factors
+        has_root = all(f.base in self.pool.positive for f in factors) and any(
+            abs(f.exponent) > 1 for f in factors
+        )
+        exponents = (1, -1, 0.5, -0.5) if has_root else (1, -1)
+        arguments = [
+            ex.product(*(f._replace(exponent=f.exponent * e) for f in factors)) for e in exponents
+        ]
+        for entry in parents:
+            around = Neighbourhood(self.pool.loosened(entry.formula), self.pool.target)
+            if not math.isfinite(around.total):
+                continue
+            cost = around.cost(ranking)
+            sites = [site for site in around.sites() if site.present is not None][:_SWAPS]
+            sites += list(dict.fromkeys(site for site, _ in around.swaps()))[1:_SWAPS]
+            changes = [
+                c
+                for site in sites
+                if site.is_usable
+                for u in arguments
+                for c in self.curves(site, u, cost)
+            ]
+            if self.try_out(_best(changes, _CURVE_TRIALS // 2), entry):
                 return
 
+    def shifted(self, formula: Sum) -> Sum:
+        """With a free origin for every column wherever it occurs."""
+        count = len(self.pool.target.x)
+        return ex.substitute(formula, [ex.line(1, ex.variable(c), 0) for c in range(count)])
 
-def challenge_best(pool: Pool, terms: Terms) -> None:
-    """Under noise, a look-alike function can fit as well as the right, simpler one."""
-    best = pool.best
-    if best.error > 1e-4 and trees.outline(best.tree) not in pool.challenged:
-        pool.challenged.add(trees.outline(best.tree))
-        for tree in _changes(pool, terms, best, swaps=6):
-            pool.rules.tick()
-            pool.offer(tree, steps=10)
+    def swaps(self, around: Neighbourhood) -> Iterator[tuple[Site, Sum]]:
+        for site, argument in list(around.swaps())[: 1 + _SWAPS]:
+            if site.is_usable:
+                yield from ((site, each) for each in self.powers_of(argument))
 
+    def powers_of(self, argument: Sum) -> Iterator[Sum]:
+        """The argument, or a product and its reciprocal; and its column, if it has only one."""
+        argument = self.pool.tidy(argument)
+        whole, columns = whole_powers(argument), ex.columns(argument)
+        if len(columns) == 1 and (alone := ex.variable(*columns)) != whole:
+            yield alone
+        if whole is None:
+            yield argument
+        else:
+            yield from (whole, self.pool.tidy(ex.power(whole, -1)))
 
-def _next(pool: Pool) -> Entry | None:
-    """Short formulas take turns with long ones, which could otherwise crowd them out."""
-    for _ in _SKELETON_LIMITS:
-        limit = _SKELETON_LIMITS[pool.turns % len(_SKELETON_LIMITS)]
-        pool.turns += 1
-        while waiting := [
-            (math.log10(entry.error + 1e-30) + (0.13, 0.06)[pool.turns % 2] * entry.skeleton, key)
-            for key, entry in pool.entries.items()
-            if entry.skeleton <= limit and entry.error < 0.7 * pool.expanded.get(key, math.inf)
-        ]:
-            key = min(waiting)[1]
-            entry = pool.entries[key]
-            pool.expanded[key] = entry.error
-            if not entry.simplified:
-                pool.rules.tick()
-                entry = pool.simplify(entry)
-                pool.keep(entry)
-                new_key = trees.outline(entry.tree)
-                if new_key != key and entry.error >= 0.7 * pool.expanded.get(new_key, math.inf):
-                    continue
-                pool.expanded[new_key] = entry.error
-            if len(trees.constants(entry.tree)) <= _MOST_CONSTANTS:
-                return entry
-    return None
+    def terms(self, around: Neighbourhood, sites: list[Site], cost: Cost) -> list[Change]:
+        """The stock's best terms, to add at a site or to multiply by as `α + β·term`."""
+        stock, changes = self.corrections, []
+        directions = np.vstack([around.residuals, around.axes])
+        for site in sites:
+            products = stock.values @ (directions * site.reach).T
+            whole = self.squares @ np.square(site.reach)
+            lengths = whole - np.einsum("ij,ij->i", products[:, 1:], products[:, 1:])
+            gains = np.square(products[:, 0]) / np.maximum(lengths, 1e-8 * whole + 1e-300)
+            costs = cost(around.total - gains, stock.sizes + _CONSTANT_SIZE)
+            mode: Mode = "scaled" if site.present is None else "affine"
+            for rank, index in enumerate(np.argsort(costs, kind="stable")[:_FAMILIES]):
+                term = ex.product(*stock.products[index])
+                changes.append(Change(costs[index] + _REPEAT * rank, site, term, mode))
+        return sorted(changes, key=lambda change: change.cost)
 
+    def promising_arguments(
+        self, around: Neighbourhood, sites: list[Site], cost: Cost
+    ) -> list[tuple[Site, Sum]]:
+        """The sites and arguments at which a step function would remove the most error."""
+        stock, residuals = self.arguments, around.residuals[:_BIN_ROWS]
+        if not len(stock) or not sites:
+            return []
+        reaches = np.array([site.reach[:_BIN_ROWS] for site in sites])
+        reaches /= np.abs(reaches).max(1, keepdims=True)
+        residuals = residuals / math.sqrt(residuals @ residuals + 1e-300)
+        columns = np.vstack([reaches * residuals, np.square(reaches)]).T.astype(np.float32)
+        matches, weights = np.split(self.bins @ columns, 2, axis=1)
+        gains = (np.square(matches) / (weights + 1e-20)).reshape(len(stock), -1, len(sites)).sum(1)
+        costs = cost((1 - gains.astype(float)) * around.total, stock.sizes[:, None])
+        costs += _REPEAT * costs.argsort(0).argsort(0)
+        best = np.unravel_index(costs.argsort(None, kind="stable")[:_SCANS], costs.shape)
+        return [(sites[s], ex.product(*stock.products[a])) for a, s in zip(*best, strict=True)]
 
-def _changes(pool: Pool, terms: Terms, entry: Entry, swaps: int = 2) -> Iterator[Tree]:
-    tree, (x, y) = loosened(entry.tree), pool.target
-    tree = _free_powers(tree, x) if entry.skeleton <= _SHORT else tree
-    linearisation = Linearisation(tree, pool.target)
-    outputs, jacobian = linearisation.at(linearisation.values)
-    _, strengths, axes = np.linalg.svd(normalised(jacobian)[0], full_matrices=False)
-    axes = axes[strengths > 1e-6]
-    misses = y - outputs
-    residuals = misses - axes.T @ (axes @ misses)
-    squares, total = np.square(terms.values), residuals @ residuals + 1e-300
-    options, influences = [], {}
-    for path, part, scales in _places(tree):
-        influences[path] = _influence(tree, path, part, x, outputs)
-        reach = influences[path] * (trees.evaluate(part, x) if scales else 1)
-        products = terms.values @ np.vstack([residuals * reach, axes * reach]).T
-        whole = squares @ np.square(reach)
-        lengths = np.maximum(whole - np.square(products[:, 1:]).sum(1), 1e-9 * whole + 1e-300)
-        left = np.maximum(1 - np.square(products[:, 0]) / lengths / total, 1e-8)
-        costs = 0.5 * np.log10(left) + (0.02, 0.007)[pool.turns % 2] * terms.sizes
-        for place, index in enumerate(np.argsort(costs, kind="stable")[:3]):
-            amount = products[index, 0] / lengths[index] / terms.scales[index]
-            options.append((costs[index] + 0.1 * place, path, scales, int(index), amount))
+    def edge(self, argument: Sum) -> Edge | None:
+        if argument not in self.edges:
+            if len(self.edges) == _CACHED_EDGES:
+                del self.edges[next(iter(self.edges))]
+            values = evaluate(argument, self.pool.target.points)
+            varies = 1e-9 * np.abs(values).max() < np.ptp(values) < 1e100
+            self.edges[argument] = Edge(argument, values, self.pool.rules) if varies else None
+        self.edges[argument] = self.edges.pop(argument)  # now the last to be dropped
+        return self.edges[argument]
 
-    parts = dict(trees.walk(tree))
-    for rank, (_, path, scales, index, amount) in enumerate(sorted(options)[:_TRIALS]):
-        for new in _variants(parts[path], terms.trees[index], amount, scales, rank < 3, x):
-            yield trees.replace(tree, path, new)
-    yield from _swaps(pool, tree, influences, misses, swaps)
+    def curves(self, site: Site, argument: Sum, cost: Cost) -> list[Change]:
+        """The best functions of the argument at this site."""
+        if (edge := self.edge(argument)) is None:
+            return []
+        axes = site.refit[0]
+        plain = edge.matches(
+            edge.table, edge.quadratic(site.reach, site.wanted, axes), (False, True)
+        )
+        modes: dict[Mode, Matches] = dict(zip(("scaled", "affine"), plain, strict=True))
+        if site.logarithmic is not None:
+            form = edge.quadratic(*site.logarithmic, axes)
+            (modes["power"],) = edge.matches(edge.logarithms, form, (True,))
+        options = []
+        for mode, matches in modes.items():
+            costs = cost(matches.left, edge.sizes + _CONSTANT_SIZE * (mode != "scaled"))
+            for family in np.argsort(costs, kind="stable")[: 2 * _FAMILIES].tolist():
+                options.append((costs[family], matches.left[family], mode, family))
+        changes: list[Change] = []
+        lefts: list[float] = []
+        for own, left, mode, family in sorted(options):
+            # Curves that leave the very same error are one function, written in two ways.
+            if len(lefts) < _CURVES and not any(
+                math.isclose(left, each, rel_tol=_SAME_ERROR) for each in lefts
+            ):
+                curve = edge.curve(modes[mode], family)
+                changes.append(Change(own + _REPEAT * len(lefts), site, curve, mode))
+                lefts.append(left)
+        return changes
 
+    @functools.cached_property
+    def waves(self) -> list[tuple[int, Array, Array]]:
+        """For the first columns: frequencies too high for an edge, and the waves at the rows."""
+        found = []
+        for column in self.stocks.columns[:3] if "sin" in self.pool.rules.calls else ():
+            values = self.pool.target.x[column, :_BIN_ROWS]
+            reach = np.ptp(values) / 2 or 1.0
+            highest = min(
+                nyquist(self.pool.every_row.points.x[column]) * reach, np.pi * _MOST_PERIODS
+            )
+            frequencies = np.arange(MOST_TURN, highest, TURN_STEP) / reach
+            if len(frequencies):
+                phases = np.outer(frequencies, values - values.mean()).astype(np.float32)
+                found.append((column, frequencies, np.stack([np.sin(phases), np.cos(phases)])))
+        return found
 
-def _free_powers(tree: Tree, x: Array) -> Tree:
-    """The outer terms' positive variables, with exponents that can move."""
-
-    def freed(factor: Tree) -> Tree:
-        base, exponent = factor.parts if factor.kind == "pow" else (factor, exact(1))
-        can_move = base.kind == "variable" and exponent.is_number and x[base.label].min() > 0
-        return power(base, free(exponent.value)) if can_move else factor
-
-    terms = trees.members(tree, "add")
-    return add(*(mul(*map(freed, trees.members(term, "mul"))) for term in terms))
-
-
-def _places(tree: Tree) -> Iterator[tuple[Path, Tree, bool]]:
-    """Every sum can gain a term, and every term or whole sum a factor."""
-    for path, part in trees.walk(tree):
-        if part.kind == "add":
-            yield path, part, False
-            if len(part.parts) > 2:
-                yield path, part, True
-            for index, term in enumerate(part.parts):
-                if not term.is_number:
-                    yield (*path, index), term, True
-    if tree.is_number:
-        yield (), tree, False
-
-
-def _influence(tree: Tree, path: Path, part: Tree, x: Array, outputs: Array) -> Array:
-    """The output's derivative by this part's value."""
-    step = 1e-7 * (float(np.abs(trees.evaluate(part, x)).mean()) or 1.0)
-    nudged = trees.evaluate(trees.replace(tree, path, add(part, free(step))), x)
-    return np.nan_to_num((nudged - outputs) / step, posinf=0, neginf=0)
-
-
-def _variants(
-    part: Tree, term: Tree, amount: float, scales: bool, widely: bool, x: Array
-) -> Iterator[Tree]:
-    """Changes that agree to first order. Each starts small, and the fit lets it grow."""
-    values = trees.evaluate(term, x)
-    amount *= min(1, 0.3 / (abs(amount) * np.abs(values).max() + 1e-300)) if scales else 0.1
-    if not scales:
-        yield add(part, mul(free(amount), term))
-        return
-    yield mul(part, add(free(1), mul(free(amount), term)))
-    if widely:
-        yield mul(part, power(add(exact(1), mul(free(-amount), term)), free(-1)))
-        yield mul(part, call("exp", mul(free(amount), term)))
-
-
-def _swaps(
-    pool: Pool, tree: Tree, influences: dict[Path, Array], misses: Array, most: int
-) -> Iterator[Tree]:
-    """Put the library's best curve around the formula, or in place of one factor's function."""
-    x, y = pool.target
-    if tree.is_number:
-        return
-    options: list[tuple[Path, Tree, Tree]] = [((), tree, tree)]
-    for path, term in trees.walk(tree):
-        if term.kind != "mul" or path not in influences:
-            continue
-        if len(factors := trees.split_coefficient(term)[1]) == 1:
-            options.append((path, term, factors[0].parts[0] if factors[0].parts else factors[0]))
-            continue
-        for index, factor in enumerate(term.parts):
-            if not factor.is_number:
-                inside = factor.parts[0] if factor.kind in ("call", "pow") else factor
-                options.append(((*path, index), factor, inside))
-                influences[(*path, index)] = _influence(tree, (*path, index), factor, x, y - misses)
-    options.sort(key=lambda option: -_unexplained(x, option[2], influences[option[0]], misses))
-    for path, part, argument in options[:most]:
-        influence = influences[path]
-        weights = np.square(influence) + 1e-4 * np.square(influence).mean() + 1e-300
-        wanted = trees.evaluate(part, x) + misses * influence / weights
-        for curve in pool.curves(argument, wanted, 2, weights):
-            yield trees.replace(tree, path, curve)
+    def fast_waves(self, around: Neighbourhood, sites: list[Site], cost: Cost) -> Iterator[Change]:
+        """The peak of the residuals' periodogram along each column."""
+        residuals = around.residuals[:_BIN_ROWS]
+        for site in sites[:1] + [each for each in sites if each.present is not None][:1]:
+            reach = site.reach[:_BIN_ROWS]
+            signal = reach * residuals / math.sqrt(reach @ reach * (residuals @ residuals) + 1e-300)
+            for column, frequencies, waves in self.waves:
+                sines, cosines = waves @ signal.astype(np.float32)
+                peak = int(np.hypot(sines, cosines).argmax())
+                left = (1 - 2 * float(sines[peak] ** 2 + cosines[peak] ** 2)) * around.total
+                frequency, middle = frequencies[peak], self.pool.target.x[column, :_BIN_ROWS].mean()
+                phase = math.atan2(cosines[peak], sines[peak]) - frequency * middle
+                wave = ex.call("sin", ex.line(frequency, ex.variable(column), phase))
+                yield Change(float(cost(left, _WAVE_SIZE)), site, wave, "affine")
 
 
-def _unexplained(x: Array, argument: Tree, influence: Array, misses: Array) -> float:
-    """How much of the error a smooth function of this argument could remove."""
-    values = trees.evaluate(argument, x)
-    angles = np.pi * np.argsort(np.argsort(values)) / len(values)
-    basis = np.linalg.qr(np.cos(angles[:, None] * np.arange(10)) * influence[:, None])[0]
-    return float(np.square(misses @ basis).sum())
+def _best(changes: list[Change], count: int) -> list[Change]:
+    return sorted((c for c in changes if c.cost < math.inf), key=lambda c: c.cost)[:count]

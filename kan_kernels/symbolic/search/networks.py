@@ -1,47 +1,45 @@
 """Formulas read off small KANs: fit, prune, refine, and match each edge to a function."""
 
+import contextlib
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from kan_kernels.data.datasets import Split
 from kan_kernels.layers.stack import KANStack
-from kan_kernels.symbolic import tree as trees
+from kan_kernels.symbolic import expressions as ex
+from kan_kernels.symbolic.conversion import applied
+from kan_kernels.symbolic.curves import fit_curves
 from kan_kernels.symbolic.edges import edge_points, spline_edges
+from kan_kernels.symbolic.expressions import Sum
 from kan_kernels.symbolic.reading import read_network
-from kan_kernels.symbolic.search.curves import read_curve
-from kan_kernels.symbolic.search.pool import Pool
-from kan_kernels.symbolic.tree import Tree, free, mul, substitute, variable
+from kan_kernels.symbolic.search.rules import OutOfTime, Rules
 from kan_kernels.workflow.fitting import fit, suits_marquardt
 from kan_kernels.workflow.grids import refine
 from kan_kernels.workflow.importance import importance
 from kan_kernels.workflow.pruning import prune
 
+SOURCE = "KAN"
+_ROWS = 800  # some for each weight of the largest shape
+_HELD_OUT = 0.25  # of the rows, to compare networks on
+_FIRST_GRID, _SECOND_GRID, _FINEST_GRID = 5, 12, 100
+_FIRST_STEPS, _LATER_STEPS = 40, 15  # from a random start, and from a coarser grid's fit
+_PROMISING = 0.03  # a coarse network with a larger relative error has the wrong shape
+_WORTH_REFINING = 0.8  # the share of the error that a finer grid must get below
 _MOST_EDGES = 14  # to read
 
 
 class Shape(NamedTuple):
-    hidden: tuple[Any, ...]  # the levels after the inputs
+    hidden: tuple[int, ...]  # the widths after the inputs
     lamb: float = 0.0
     restarts: int | None = None
-    separable: bool = False  # one product, of one factor for each input
 
 
 ADDITIVE = Shape((1,))
-SEPARABLE = Shape(([0, 1],), restarts=3, separable=True)
-NESTED = Shape((1, 1), restarts=6)
-PRODUCT = Shape(([0, 1],), 1e-4, 6)
-TWO_NESTED = Shape((3, 1), 1e-3)
-SUM_AND_PRODUCT = Shape(([1, 1], 1), 1e-3)
-DEEP = Shape((4, 2, 1), 1e-3)
-
-
-def unit_of(values: torch.Tensor) -> float:
-    """A power of ten that brings the values near 1, unless they are near enough."""
-    size = float(values.abs().median()) or float(values.abs().max())
-    return 1.0 if 0.02 < size < 50 or not size else 10.0 ** round(math.log10(size))
+# What the local search is slow to reach: functions of sums of functions, the smallest first.
+SHAPES = (ADDITIVE, Shape((1, 1), restarts=6), Shape((3, 1), 1e-3), Shape((4, 2, 1), 1e-3))
 
 
 class Trained(NamedTuple):
@@ -52,73 +50,77 @@ class Trained(NamedTuple):
 class Networks:
     """Trains networks of several shapes, and remembers the best on held-out rows."""
 
-    def __init__(
-        self,
-        make: Callable[..., KANStack],
-        train: Split,
-        held_out: Split,
-        x_units: list[float],
-        y_unit: float,
-    ) -> None:
-        self.make, self.train, self.held_out = make, train, held_out
-        self.x_units, self.y_unit = x_units, y_unit  # what the search divides the data by
-        self.spread = float(train.y.std(correction=0)) or 1.0
+    def __init__(self, make: Callable[..., KANStack], data: Split, rules: Rules) -> None:
+        cut = math.ceil(_HELD_OUT * len(data.x))
+        self.train, self.held_out = (
+            data.rows(slice(-cut)).rows(slice(_ROWS)),
+            data.rows(slice(-cut, None)),
+        )
+        self.make, self.rules, self.spread = make, rules, float(data.y.std(correction=0)) or 1.0
         self.best: Trained | None = None
 
-    def grow(self, shape: Shape, tick: Callable[[], None]) -> Trained | None:
-        columns = self.train.x.shape[1]
-        model = self.make([columns, *shape.hidden], 5, mult_arity=columns if shape.separable else 2)
-        if shape.separable:
-            model.blocks[0].mask.copy_(torch.eye(columns, dtype=torch.bool))
+    def grow(self, shape: Shape) -> Trained | None:
+        """None if the shape has too many weights for the rows, or `fit` refuses the data."""
+        model = self.make([self.train.x.shape[1], *shape.hidden], _FIRST_GRID)
         if shape is not ADDITIVE and not suits_marquardt(model, len(self.train.x)):
             return None
-        trained = self._fit(model, tick, lamb=shape.lamb, restarts=shape.restarts, steps=40)
-        if self.best and trained.error > max(0.03, 3 * self.best.error):
+        try:
+            trained = self._fit(model, _FIRST_STEPS, shape.lamb, shape.restarts)
+        except ValueError:  # a column with stray values, which a formula can take and a grid cannot
+            return None
+        if self.best and trained.error > max(_PROMISING, 3 * self.best.error):
             return trained
-        if float(importance(model).features.max()) > 1e-3:
+        if float(importance(model).features.max()) > 1e-3:  # or nothing would be left
             model = prune(model, verbose=False)
-        return self._fit(refine(model, 12), tick, steps=20)
+        return self._fit(refine(model, _SECOND_GRID), _LATER_STEPS)
 
-    def finest(self, tick: Callable[[], None]) -> Trained:
-        """The best network, on finer grids for as long as those help."""
-        assert self.best is not None
-        while True:
-            before = self.best
-            grid = 2 * before.model.blocks[0].splines.grid_size
-            finer = refine(before.model, grid)
-            if grid > 100 or not suits_marquardt(finer, len(self.train.x)):
-                return before
-            if self._fit(finer, tick, steps=10).error > 0.8 * before.error:
-                return self.best
+    def fallback(self) -> Trained | None:
+        """The best network, on finer grids for as long as those help and time allows."""
+        if self.best is None:
+            self.rules.usable_share = math.inf  # there must be a model, and this one is quick
+            self.grow(ADDITIVE)
+            self.rules.usable_share = 1.0
+        with contextlib.suppress(OutOfTime):
+            while (before := self.best) is not None:
+                grid = 2 * before.model.blocks[0].splines.grid_size
+                finer = refine(before.model, grid)
+                if grid > _FINEST_GRID or not suits_marquardt(finer, len(self.train.x)):
+                    break
+                if self._fit(finer, _LATER_STEPS).error > _WORTH_REFINING * before.error:
+                    break
+        return self.best
 
-    def _fit(self, model: KANStack, tick: Callable[[], None], **options: Any) -> Trained:
-        fit(model, self.train.x, self.train.y, callback=tick, progress=False, **options)
+    def _fit(
+        self, model: KANStack, steps: int, lamb: float = 0.0, restarts: int | None = None
+    ) -> Trained:
+        x, y, tick = self.train.x, self.train.y, self.rules.tick
+        fit(model, x, y, steps=steps, lamb=lamb, restarts=restarts, callback=tick, progress=False)
         misses = model.activations(self.held_out.x)[-1] - self.held_out.y
         trained = Trained(model, math.sqrt(misses.square().mean()) / self.spread)
         if self.best is None or trained.error < self.best.error:
             self.best = trained
         return trained
 
+    def formula_of(self, shape: Shape) -> Sum | None:
+        """Train this shape, and if it fits, give each edge its best function of the library."""
+        trained = self.grow(shape)
+        if trained is None or trained.error > _PROMISING:
+            return None
+        model = trained.model
+        if len(spline_edges(model)) > _MOST_EDGES:
+            return None
 
-def read_formula(pool: Pool, networks: Networks, trained: Trained, effort: int) -> float:
-    """Offer the network's formula, and return its error."""
-    model = trained.model
-    if model.sample is None or len(spline_edges(model)) > _MOST_EDGES:
-        return math.inf
-    x, scores = model.sample.x, importance(model).edges
+        def read_spline(edge: tuple[int, int, int], source: Sum) -> Sum:
+            inputs, outputs = edge_points(model, edge, self.train.x)
+            if edge[0] > 0 and len(used := ex.columns(source)) == 1:
+                # Two curves in a row can be bent against each other at will, so read them as one.
+                (column,) = used
+                source, inputs = ex.variable(column), self.train.x[:, column]
+            curves = fit_curves(inputs, outputs, self.rules.functions)
+            if not curves:
+                return ex.number(float(outputs.mean()))
+            curve = min(curves, key=lambda each: each.score())
+            return applied(curve.function, curve.affine.tolist(), source)
 
-    def read_spline(edge: tuple[int, int, int], source: Tree) -> Tree:
-        inputs, outputs = (values.numpy() for values in edge_points(model, edge, x))
-        if edge[0] > 0 and len(used := trees.columns(source)) == 1:
-            # Two curves in a row can be bent against each other at will, so read them as one.
-            source = variable(*used)
-            inputs = x[:, source.label].numpy()
-        score = max(float(scores[edge[0]][edge[1:]]), 1e-6)
-        goal = min(0.05, max(2e-4, trained.error) / score)  # as close as the spline can be trusted
-        unit = unit_of(torch.from_numpy(inputs))
-        curve = read_curve(inputs / unit, outputs, pool.rules, goal, effort)
-        return substitute(curve.tree, [mul(free(1 / unit), source)])
-
-    columns = [mul(free(unit), variable(column)) for column, unit in enumerate(networks.x_units)]
-    tree = read_network(model, read_spline)[0]
-    return pool.offer(mul(free(1 / networks.y_unit), substitute(tree, columns)), steps=40)
+        with torch.no_grad():
+            return read_network(model, read_spline)[0]

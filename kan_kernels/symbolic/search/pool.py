@@ -1,133 +1,213 @@
-"""The formulas found so far for one set of points, and what every source of them shares."""
+"""The formulas found so far for one set of rows, and the criterion that ranks them."""
 
-import functools
 import math
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from kan_kernels.layers.library import SymbolicFunction
-from kan_kernels.symbolic import tree as trees
-from kan_kernels.symbolic.algebra import Rewriter, applied, template
-from kan_kernels.symbolic.curves import fit_curves
+from kan_kernels.symbolic import expressions as ex
+from kan_kernels.symbolic.algebra import tidy
+from kan_kernels.symbolic.evaluation import evaluate
+from kan_kernels.symbolic.expressions import Factor, Sum, Term
 from kan_kernels.symbolic.polish import Fit, Target, polish
-from kan_kernels.symbolic.snapping import snap
-from kan_kernels.symbolic.tree import Array, Tree
+from kan_kernels.symbolic.search.rules import Rules, is_aliased
+from kan_kernels.symbolic.sizes import size
+from kan_kernels.symbolic.snapping import Snapper
 
-EXACT = 1e-12  # of the labels' spread
-_SIZE_COST = 0.08  # in decades of the error: about what a term that only approximates buys
-
-
-class OutOfTime(Exception):
-    pass
-
-
-class Rules:
-    """The functions that formulas may use, and the clock."""
-
-    def __init__(self, functions: list[SymbolicFunction], deadline: float) -> None:
-        self.functions, self.deadline = functions, deadline
-        parts = (part for function in functions for _, part in trees.walk(template(function)))
-        self.calls = {part.label for part in parts if part.kind == "call"}
-        if self.calls & {"sin", "cos"}:
-            self.calls |= {"sin", "cos"}
-        self.on_tick: Callable[[], None] = lambda: None
-
-    def allows(self, tree: Tree) -> bool:
-        return all(part.label in self.calls for _, part in trees.walk(tree) if part.kind == "call")
-
-    def tick(self) -> None:
-        self.on_tick()
-        if time.monotonic() > self.deadline:
-            raise OutOfTime
+SPARE_ROWS = 2  # beyond a formula's constants: with fewer, nothing would test it
+_MOST_CONSTANTS = 24  # in a formula worth keeping
+_CONSTANT_LENGTH = 2.0  # what a fitted constant adds to a formula's size, in the search's order
+_TRIAL_STEPS = 7
+_LEADER_STEPS = 60  # sums of exponentials need this many
+_TRIAL_GAIN, _FINISHED_GAIN = 0.1, 0.02  # shares of the error; a fit ends at steps that gain less
+_LEAP = 1e-3  # a draft below this share of the best error is finished at once
+_CONTENDER = 2.0  # a rough fit within this factor of another may still overtake it
+_FEW_COLUMNS = 10  # up to this many, a formula may gain any column through a free exponent
+_NEW = 0.8  # a draft must get below this share of the error of earlier ones with its outline
 
 
 class Entry(NamedTuple):
-    tree: Tree
-    error: float  # root mean square, as a share of the labels' spread
+    formula: Sum
+    error: float  # weighted mean square
     size: float
-    skeleton: float
-    simplified: bool = False
+    constants: int
+    source: str  # the method that found it, or found what it grew from
+
+    @property
+    def length(self) -> float:
+        return self.size + _CONSTANT_LENGTH * self.constants
+
+
+def entry_of(fit: Fit, source: str) -> Entry:
+    return Entry(*fit, size(fit.formula), ex.count_constants(fit.formula), source)
+
+
+def _with_whole_exponents(term: Term) -> Term:
+    factors = (
+        Factor(f.base, round(2 * f.exponent) / 2 or (f.inner is not None) / 2)
+        if f.free and math.isfinite(f.exponent)
+        else f
+        for f in term.factors
+    )
+    return Term(term.coefficient, tuple(f for f in factors if f.exponent), term.free)
+
+
+class Criterion:
+    """The description length of the data given a formula, in nats; the least is the best.
+
+    It approximates minus the logarithm of the formula's posterior probability. Each constant costs
+    the logarithm of the labels' spread over its standard error, so a formula gains nothing by
+    having as many constants as there are rows.
+
+    Args:
+        target: the rows.
+        noise: the variance of the weighted noise, where error bars give it.
+    """
+
+    def __init__(self, target: Target, noise: float | None = None) -> None:
+        self.rows, self.noise = len(target.y), noise
+        self.floor = max(target.floor, 1e-300)
+        squares = np.square(target.weights)
+        spread = np.square(target.y - np.average(target.y, weights=squares)) @ squares / self.rows
+        self.variance = max(float(spread), self.floor, noise or 0)
+
+    def __call__(self, entry: Entry) -> float:
+        error = max(entry.error, self.floor)
+        digits = entry.constants * math.log(self.rows) / 2
+        if self.noise is not None and error < self.noise:  # then the likelihood is χ² / 2
+            excess, error = self.rows * (error / self.noise - 1) / 2, self.noise
+            digits += excess
+        misfit = (self.rows - entry.constants) * math.log(error / self.variance) / 2
+        return misfit + digits + entry.size
 
 
 class Pool:
-    """`goal` is the error below which nothing can be told apart."""
+    """Keeps the best fit of each outline."""
 
-    def __init__(self, target: Target, rules: Rules, goal: float = EXACT) -> None:
-        self.target, self.rules, self.goal = target, rules, goal
-        self.rewriter = Rewriter(target.x, assume_positive=True)
+    def __init__(
+        self, target: Target, every_row: Target, rules: Rules, noise: float | None = None
+    ) -> None:
+        self.target, self.rules, self.cost = target, rules, Criterion(target, noise)
+        self.every_row = every_row
+        self.positive = frozenset(
+            np.flatnonzero((every_row.x.min(1) > 0) & (np.ptp(every_row.x, axis=1) > 0)).tolist()
+        )
+        self.snapper = Snapper(target, self.positive)
         self.entries: dict[str, Entry] = {}
-        self.expanded: dict[str, float] = {}
-        self.reread_at = math.inf
-        self.challenged: set[str] = set()
-        self.turns = 0
-        self.offer(trees.free(target.y.mean()))
-
-    def cost(self, entry: Entry) -> float:
-        return math.log10(max(entry.error, self.goal)) + _SIZE_COST * entry.size
-
-    @property
-    def best(self) -> Entry:
-        return min(self.entries.values(), key=self.cost)
+        self.drafts: dict[str, Entry] = {}  # roughly fitted, and not yet simplified
+        self.drafted: dict[str, float] = {}  # the least error of each outline's drafts so far
+        self.front: list[Entry] = []  # those that no shorter one beats
+        squares = np.square(target.weights)
+        mean = ex.number(np.average(target.y, weights=squares))
+        self.best = entry_of(Fit(mean, target.error(mean)), "mean")
+        self.keep(self.best)
 
     @property
-    def is_solved(self) -> bool:
-        # Against a loose goal, a long formula may well be an approximation.
-        best = self.best
-        return best.error <= self.goal and (self.goal < 1e-9 or best.skeleton <= 6)
+    def is_exact(self) -> bool:
+        return self.best.error <= self.cost.floor
 
-    def offer(self, tree: Tree, steps: int = 15) -> float:
-        """Fit the tree's constants, keep it, and return its error."""
-        if not self.rules.allows(tree) or len(trees.constants(tree)) > len(self.target.y) / 2:
-            return math.inf
-        entry = self._entry(polish(tree, self.target, steps, least_gain=0.02))
-        if entry.error == math.inf:
-            return math.inf
-        # Simplifying is slow, so only a leap forward or a rival as short gets it at once.
-        best = self.best if self.entries else entry
-        is_rival = entry.error < 1.02 * best.error and entry.skeleton <= best.skeleton < 12
-        if is_rival or entry.error < max(self.goal, 0.02 * best.error):
-            entry = self.simplify(entry)
-        self.keep(entry)
-        return entry.error
+    def offer(self, formula: Sum, source: str, loosely: bool = False) -> None:
+        """Fit the formula roughly, and add it to the drafts. `loosely` frees its exponents."""
+        self.rules.tick()
+        formula = self.tidy(formula)
+        if ex.count_constants(formula) > self.most_constants or not self.rules.allows(formula):
+            return
+        start = self.loosened(formula) if loosely else formula
+        fit = polish(start, self.target, _TRIAL_STEPS, _TRIAL_GAIN)
+        # Judged as if its exponents will turn out round.
+        plain = ex.map_terms(fit.formula, _with_whole_exponents)
+        draft = Entry(*fit, size(plain), ex.count_constants(plain), source)
+        if fit.error < _LEAP * self.best.error:
+            self.finish(draft)
+        elif fit.error < math.inf:
+            key = ex.outline(self.tidy(plain))
+            if fit.error < _NEW * self.drafted.get(key, math.inf):
+                self.drafted[key], self.drafts[key] = fit.error, draft
+
+    def finish(self, draft: Entry) -> None:
+        """Complete the fit, and keep it: simplified, and also with all its exponents rounded."""
+        self.rules.tick()
+        fit = self._simplified(draft.formula, draft.error)
+        self.keep(entry_of(fit, draft.source))
+        if (rounded := self.snapper.with_round_exponents(fit)) is not None:
+            rough = polish(self.tidy(rounded), self.target, _TRIAL_STEPS, _TRIAL_GAIN)
+            fit = self._simplified(*rough) if rough.error < _CONTENDER * fit.error else rough
+            self.keep(entry_of(fit, draft.source))
+
+    def finish_best(self, cost: Callable[[Entry], float], count: int, limit: float) -> None:
+        """Finish up to `count` drafts whose cost is below the limit, the cheapest first."""
+        for key in sorted(self.drafts, key=lambda key: cost(self.drafts[key]))[:count]:
+            if cost(self.drafts[key]) < limit:
+                self.finish(self.drafts.pop(key))
+
+    def _simplified(self, formula: Sum, error: float) -> Fit:
+        steps = _LEADER_STEPS if error < _CONTENDER * self.best.error else _TRIAL_STEPS
+        gain = min(_FINISHED_GAIN, 2 / len(self.target.y))  # at most one nat
+        fit = self.snapper.shape(polish(self.tidy(formula), self.target, steps, gain))
+        return fit._replace(formula=self.tidy(fit.formula))
+
+    @property
+    def most_constants(self) -> int:
+        return min(_MOST_CONSTANTS, len(self.target.y) - SPARE_ROWS)
+
+    def least_error(self, length: float) -> float:
+        """Among the formulas that are no longer than this."""
+        return min((each.error for each in self.front if each.length <= length), default=math.inf)
+
+    def tidy(self, formula: Sum) -> Sum:
+        return tidy(ex.with_free_coefficients(formula), self.positive)
 
     def keep(self, entry: Entry) -> None:
-        key = trees.outline(entry.tree)
-        if key not in self.entries or entry.error <= self.entries[key].error * 1.001:
-            self.entries[key] = entry
+        key = ex.outline(entry.formula)
+        old = self.entries.get(key)
+        if not entry.error < (math.inf if old is None else old.error):
+            return
+        if entry.constants > self.most_constants or not self.rules.allows(entry.formula):
+            return
+        if is_aliased(entry.formula, self.every_row.points):
+            return
+        error = max(entry.error, self.cost.floor)
+        if all(each.length > entry.length or each.error > error for each in self.front):
+            if not np.isfinite(evaluate(entry.formula, self.every_row.points)).all():
+                return
+            kept = [each for each in self.front if each.length < entry.length or each.error < error]
+            self.front = sorted([*kept, entry], key=lambda each: each.length)
+            if self.cost(entry) < self.cost(self.best):
+                self.best = entry
+        self.entries[key] = entry
 
-    def simplify(self, entry: Entry) -> Entry:
-        """Finish the fit, and drop the terms that do little."""
-        floor = (self.goal * self.target.spread) ** 2
-        fit = polish(self.rewriter.tidy(entry.tree), self.target, 30, least_gain=0.01)
-        limit = max(1.1 * fit.error, floor)
-        fit = snap(fit, self.target, lambda _: limit, self.rewriter, only_shape=True)
-        return self._entry(fit)._replace(simplified=True)
+    def loosened(self, formula: Sum) -> Sum:
+        """The same function, with a free exponent for each of its positive columns in each term.
 
-    def _entry(self, fit: Fit) -> Entry:
-        return Entry(
-            fit.tree,
-            math.sqrt(fit.error) / self.target.spread,
-            trees.size(fit.tree),
-            trees.skeleton_size(fit.tree),
-        )
+        A term that sets the scale of a bracket keeps its exponents, and a constant stays one.
+        """
+        few = len(self.positive) <= _FEW_COLUMNS
+        columns = sorted(self.positive if few else ex.columns(formula) & self.positive)
 
-    def curves(
-        self, argument: Tree, y: Array, count: int, weights: Array | None = None
-    ) -> list[Tree]:
-        """The library's best matches to y, as functions of the argument."""
-        as_tensor = functools.partial(torch.tensor, dtype=torch.float64, device="cpu")
-        x = trees.evaluate(argument, self.target.x)
-        if not (np.isfinite(x).all() and np.isfinite(y).all()):
-            return []
-        twins = {"cos": "sin", "arccos": "arcsin", "sigmoid": "tanh"}
-        names = {function.name for function in self.rules.functions}
-        functions = [f for f in self.rules.functions if twins.get(f.name) not in names]
-        curves = fit_curves(
-            as_tensor(x), as_tensor(y), functions, None if weights is None else as_tensor(weights)
-        )
-        best = sorted(curves, key=lambda curve: curve.score())[:count]
-        return [applied(curve.function, curve.affine, argument) for curve in best]
+        def loose_factor(factor: Factor) -> Factor:
+            if (inner := factor.inner) is None:
+                return factor._replace(free=factor.free or factor.base in self.positive)
+            is_bracket = factor.function is None
+            free = factor.free or (
+                is_bracket
+                and factor.exponent != 1
+                and evaluate(inner, self.target.points).min() > 0
+            )
+            return factor._replace(free=bool(free)).around(loose_sum(inner, is_bracket))
+
+        def loose_sum(part: Sum, is_bracket: bool) -> Sum:
+            terms = []
+            for term in part.terms:
+                factors = [*map(loose_factor, term.factors)]
+                if not term.free:
+                    pairs = zip(term.factors, factors, strict=True)
+                    factors = [old if old.inner is None else new for old, new in pairs]
+                elif factors or is_bracket:
+                    present = {f.base for f in factors if f.inner is None}
+                    factors += [Factor(c, 0.0, True) for c in columns if c not in present]
+                terms.append(Term(term.coefficient, tuple(factors), term.free))
+            return Sum(tuple(terms))
+
+        loose = loose_sum(formula, False)
+        return loose if 2 * ex.count_constants(loose) <= len(self.target.y) else formula

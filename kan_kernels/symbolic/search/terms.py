@@ -1,139 +1,186 @@
 """Stocks of simple terms, with their values on the data."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from kan_kernels.symbolic import tree as trees
-from kan_kernels.symbolic.search.pool import Rules
-from kan_kernels.symbolic.tree import Array, Tree, call, exact, mul, power, variable
+from kan_kernels.optim.least_squares import Array
+from kan_kernels.symbolic import expressions as ex
+from kan_kernels.symbolic.evaluation import Points, evaluate
+from kan_kernels.symbolic.expressions import Factor, Sum
+from kan_kernels.symbolic.search.rules import Rules
+from kan_kernels.symbolic.sizes import size
 
-Exponents = tuple[tuple[int, float], ...]  # (column, exponent) pairs
+Product = tuple[Factor, ...]
+
+_HIGHEST_DEGREE = 8  # of a stock's products; their number runs out first with several columns
+_MOST_PAIRS = 36  # of columns to take differences of: every pair among nine
+_DOMINANT = 0.95  # a term with this share of its squares in one row would only fit that row
 
 
 class Terms:
-    """Those of the trees that are finite on x. `values` has rows of unit mean square."""
+    """Those of the products that are finite at the points. `values` has unit mean squares."""
 
-    def __init__(self, candidates: Sequence[Tree], x: Array) -> None:
-        values = np.array([trees.evaluate(tree, x) for tree in candidates])
+    def __init__(self, products: Iterable[Product], points: Points) -> None:
+        products = list(dict.fromkeys(products))
+        factors = list(dict.fromkeys(factor for each in products for factor in each))
+        places = {factor: index + 1 for index, factor in enumerate(factors)}  # 0 pads the rows
+        index = np.zeros((len(products), max(map(len, products), default=0) or 1), int)
+        for row, each in zip(index, products, strict=True):
+            row[: len(each)] = [places[factor] for factor in each]
+        alone = [ex.product(), *map(ex.product, factors)]
+        table = np.array([evaluate(each, points) for each in alone])
         with np.errstate(all="ignore"):
-            squares = np.square(values)
-            scales = np.sqrt(squares.mean(1))
-            # A term that one row dominates would only fit that row.
-            usable = (scales > 1e-100) & (squares.max(1) < 0.95 * squares.sum(1))
-        self.trees = [tree for tree, kept in zip(candidates, usable, strict=True) if kept]
-        self.scales = scales[usable]
+            values = table[index[:, 0]]
+            for column in index.T[1:]:
+                values *= table[column]
+            squares = np.einsum("ij,ij->i", values, values)
+            largest = np.maximum(values.max(1, initial=0), -values.min(1, initial=0))
+            usable = (squares > 1e-200) & (largest**2 < _DOMINANT * squares) & (squares < 1e200)
+        self.products = [each for each, kept in zip(products, usable, strict=True) if kept]
+        self.scales = np.sqrt(squares[usable] / table.shape[1])
         self.values: Array = values[usable] / self.scales[:, None]
-        self.sizes = np.array([trees.size(tree) for tree in self.trees])
+        self.sizes = np.array(list(map(size, alone)))[index[usable]].sum(1)
+
+    def __len__(self) -> int:
+        return len(self.products)
+
+    def term(self, index: int, coefficient: float = 1.0) -> Sum:
+        """The formula of `coefficient · values[index]`."""
+        return ex.mul(
+            ex.number(coefficient / self.scales[index]), ex.product(*self.products[index])
+        )
 
 
-def monomial(exponents: Exponents) -> Tree:
-    return mul(*(power(variable(column), exponent) for column, exponent in exponents))
+class Stocks:
+    """Makes stocks of the `columns`. Their `units` give terms like sin(x) and x - y a meaning."""
+
+    def __init__(self, points: Points, columns: Sequence[int], units: Array, rules: Rules) -> None:
+        self.points, self.units, self.rules = points, units, rules
+        self.columns = [column for column in columns if np.ptp(points.x[column])]
+
+    def monomials(self, powers: Sequence[float], most: int) -> list[Product]:
+        """Up to `most` products of powers of the columns, the simplest first."""
+        choices = [
+            [
+                (Factor(column, float(p)), int(abs(p)) if p % 1 == 0 else 2)
+                for p in powers
+                if (p % 1 == 0 or row.min() >= 0) and (p > 0 or row.all())
+            ]
+            for column in self.columns
+            for row in [self.points.x[column]]
+        ]
+
+        def of_degree(total: int, first: int) -> Iterator[Product]:
+            if total == 0:
+                yield ()
+                return
+            for place in range(first, len(choices)):
+                for factor, degree in choices[place]:
+                    if degree <= total:
+                        yield from (
+                            (factor, *rest) for rest in of_degree(total - degree, place + 1)
+                        )
+
+        every = (each for total in range(_HIGHEST_DEGREE + 1) for each in of_degree(total, 0))
+        return list(itertools.islice(every, most))
+
+    def in_units(self, column: int, scale: float = 1.0) -> Sum:
+        return ex.mul(ex.number(scale * self.units[column], False), ex.variable(column))
+
+    def calls(self, names: Sequence[str], arguments: Iterable[Sum]) -> list[Product]:
+        names = [name for name in names if name in self.rules.calls]
+        return [ex.call(name, each).terms[0].factors for each in arguments for name in names]
+
+    def pairs(self) -> list[tuple[int, int]]:
+        return list(itertools.islice(itertools.combinations(self.columns, 2), _MOST_PAIRS))
+
+    def differences(self, sign: float = -1.0) -> list[Sum]:
+        """Of each pair in their own units if those are alike, and else in their spreads."""
+        found = []
+        for first, second in self.pairs():
+            ratio = self.points.x[first].std() / self.points.x[second].std()
+            in_units = self.units[second] / self.units[first]
+            weight = in_units if 0.1 < in_units / ratio < 10 else ratio
+            other = ex.mul(ex.number(sign * weight, False), ex.variable(second))
+            found.append(ex.add(ex.variable(first), other))
+        return found
+
+    def gaps(self) -> list[Product]:
+        return [(Factor(each, 2.0),) for each in self.differences()]
+
+    def powers(self) -> Terms:
+        exponents = (1, -1, 2, -2, 3, -3, 4, *((5, 6, -4) if len(self.columns) < 3 else ()))
+        return Terms(self.monomials(exponents, 1500), self.points)
+
+    def polynomial(self, degree: int = _HIGHEST_DEGREE, most: int = 200) -> Terms:
+        every = self.monomials(range(1, degree + 1), most)
+        return Terms((p for p in every if sum(f.exponent for f in p) <= degree), self.points)
+
+    def plain_functions(self) -> list[Product]:
+        return self.calls(("log", "sin", "cos", "exp"), map(self.in_units, self.columns))
+
+    def short_sums(self) -> Terms:
+        """Few enough terms for a sum of them all: low powers, and each column's functions."""
+        return Terms([*self.monomials((1, -1, 2, -2), 330), *self.plain_functions()], self.points)
+
+    def with_functions(self) -> Terms:
+        """Monomials, and their products with a function of one column or a wave of two."""
+        plain = self.monomials((1, -1, 2, -2, 0.5, -0.5, 3), 700)
+        columns = list(map(self.in_units, self.columns))
+        singles = self.plain_functions()
+        singles += [(wave._replace(exponent=2.0),) for (wave,) in self.calls(["sin"], columns)]
+        singles += self.calls(["exp"], (self.in_units(column, -1) for column in self.columns))
+        singles += self.calls(("sin", "cos"), (self.in_units(c, np.pi) for c in self.columns))
+        squares = [ex.power(column, 2) for column in columns[: 2 * (len(columns) < 3)]]
+        singles += self.calls(("sin", "cos", "exp"), squares)
+        angles = [
+            angle
+            for first, second in itertools.islice(itertools.combinations(columns, 2), 10)
+            for angle in (
+                ex.mul(first, second),
+                ex.mul(ex.number(2, False), first, second),
+                ex.add(first, second),
+                ex.add(first, ex.mul(ex.number(-1, False), second)),
+            )
+        ]
+        return Terms(
+            [
+                *plain,
+                *_products(plain, self.gaps(), 300),
+                *_products(plain, singles, 3600),
+                *itertools.islice((a + b for a, b in itertools.combinations(singles, 2)), 700),
+                *_products(plain, self.calls(("sin", "cos"), angles), 2000),
+            ],
+            self.points,
+        )
+
+    def corrections(self) -> Terms:
+        """What the local search adds to a sum, or multiplies by: monomials and squared gaps."""
+        logarithms = self.calls(["log"], map(self.in_units, self.columns))
+        return Terms(
+            [
+                *self.monomials((1, -1, 2, -2, 0.5, 3, 4), 900),
+                *_products(self.monomials((2, -2), 2 * len(self.columns) + 1), self.gaps(), 250),
+                *_products(self.monomials((1,), len(self.columns) + 1), logarithms, 50),
+            ],
+            self.points,
+        )
+
+    def arguments(self) -> Terms:
+        """What the local search tries functions of: monomials, differences and sums."""
+        differences = [(Factor(each),) for each in self.differences()]
+        singles = self.monomials((1, -1), 2 * len(self.columns) + 1)
+        return Terms(
+            [
+                *self.monomials((1, -1, 2), 300)[1:],
+                *((Factor(each),) for each in self.differences(1.0)),
+                *_products(singles, differences, 250),
+            ],
+            self.points,
+        )
 
 
-def exponent_sets(x: Array, powers: Sequence[float], most: int) -> list[Exponents]:
-    """Up to `most` products of powers of the columns, the simplest first."""
-    choices = [
-        [p for p in powers if (p % 1 == 0 or row.min() >= 0) and (p > 0 or (row != 0).all())]
-        if row.max() > row.min()
-        else []
-        for row in x
-    ]
-
-    def cost(exponent: float) -> int:
-        return int(abs(exponent)) if exponent % 1 == 0 else 2
-
-    def costing(total: int, first: int) -> Iterator[Exponents]:
-        if total == 0:
-            yield ()
-            return
-        for column in range(first, len(x)):
-            for exponent in choices[column]:
-                if cost(exponent) <= total:
-                    for rest in costing(total - cost(exponent), column + 1):
-                        yield ((column, exponent), *rest)
-
-    every = itertools.chain.from_iterable(costing(total, 0) for total in range(9))
-    return list(itertools.islice(every, most))
-
-
-def algebraic_terms(x: Array, rules: Rules, with_functions: bool) -> Terms:
-    """Monomials; or fewer of those, and their products with a plain function of one variable."""
-    if not with_functions:
-        powers = (1, -1, 2, -2, 3, -3, 4, *((5, 6, -4) if len(x) < 3 else ()))
-        return Terms(list(map(monomial, exponent_sets(x, powers, 1500))), x)
-    plain = list(map(monomial, exponent_sets(x, (1, -1, 2, -2, 0.5, -0.5, 3), 700)))
-    factors = []
-    for column in map(variable, range(len(x))):
-        factors += [call(name, column) for name in ("sin", "cos", "exp", "log")]
-        factors += [call("exp", mul(exact(-1), column)), power(call("sin", column), 2)]
-        factors += [call("exp", mul(exact(-1), power(column, 2)))]
-        factors += [call(name, mul(trees.free(np.pi), column)) for name in ("sin", "cos")]
-    factors = list(filter(rules.allows, factors))
-    products = (mul(term, factor) for term in plain for factor in factors)
-    pairs = itertools.starmap(mul, itertools.combinations(factors, 2))
-    angles = [
-        call(name, angle)
-        for first, second in itertools.islice(itertools.combinations(range(len(x)), 2), 10)
-        for angle in _pairings(variable(first), variable(second))[:3]
-        for name in ("sin", "cos")
-    ]
-    waves = (mul(term, angle) for term in plain for angle in filter(rules.allows, angles))
-    parts = zip((products, pairs, waves), (3600, 700, 1800), strict=True)
-    return Terms(
-        [*plain, *(term for part, most in parts for term in itertools.islice(part, most))], x
-    )
-
-
-def _pairings(first: Tree, second: Tree) -> list[Tree]:
-    sums = [trees.add(first, second), trees.add(first, mul(exact(-1), second))]
-    return [mul(first, second), *sums, mul(first, power(second, -1)), mul(second, power(first, -1))]
-
-
-def small_stocks(x: Array, rules: Rules) -> Iterator[Terms]:
-    """Polynomials; then low powers of either sign, with each variable's plain functions."""
-    yield Terms(list(map(monomial, exponent_sets(x, range(1, 9), 200))), x)
-    names = ("log", "sin", "cos", "exp")
-    calls = (call(name, variable(column)) for column in range(len(x)) for name in names)
-    plain = map(monomial, exponent_sets(x, (1, -1, 2, -2), 330))
-    yield Terms([*plain, *filter(rules.allows, calls)], x)
-
-
-def shaped_terms(x: Array, rules: Rules) -> Terms:
-    """Monomials, and waves, decays and bumps at several scales. Their constants are free."""
-    candidates = list(map(monomial, exponent_sets(x, (1, -1, 2, -2, 0.5, 3, 4), 400)))
-    columns = [variable(column) for column, row in enumerate(x) if row.max() > row.min()]
-    arguments = [*columns, *(power(column, 2) for column in columns)]
-    for first, second in itertools.islice(itertools.combinations(columns, 2), 10):
-        arguments += _pairings(first, second)
-    if len(columns) == 1:
-        arguments += [power(columns[0], exponent) for exponent in (-1, 0.5, 3)]
-        arguments += [call(name, columns[0]) for name in ("log", "exp", "sin", "cos")]
-    for index, argument in enumerate(arguments[:60]):
-        values = trees.evaluate(argument, x)
-        if np.isfinite(values).all() and values.max() > values.min():
-            candidates += _shapes(argument, values, detailed=index < len(columns))
-    return Terms(list(filter(rules.allows, candidates)), x)
-
-
-def _shapes(argument: Tree, values: Array, detailed: bool) -> Iterator[Tree]:
-    low, high = values.min(), values.max()
-    centre, reach = (high + low) / 2, (high - low) / 2
-
-    def scaled(factor: float, origin: float = centre) -> Tree:
-        return trees.line(factor / reach, argument, -origin * factor / reach)
-
-    for turn in np.arange(1.2, 26 if detailed else 13, 0.9 if detailed else 1.2):
-        yield from (call(name, scaled(turn)) for name in ("sin", "cos"))
-    for rate in (-4, -1.5, 1.5, 4):
-        yield call("exp", mul(trees.free(rate / reach), argument))
-    yield call("log", argument)
-    yield call("log", scaled(1, low - 0.3 * reach))
-    yield power(scaled(1, low - 0.3 * reach), -1)
-    if detailed:
-        for origin, rate in itertools.product(np.linspace(low, high, 7), (2, 6)):
-            yield call("exp", mul(exact(-1), power(scaled(rate, origin), 2)))
-            yield call("tanh", scaled(rate, origin))
-            yield power(trees.add(exact(1), power(scaled(rate, origin), 2)), -1)
-        yield from (call("Abs", scaled(1, origin)) for origin in np.linspace(low, high, 9)[1:-1])
+def _products(first: list[Product], second: list[Product], most: int) -> Iterator[Product]:
+    return itertools.islice((a + b for a in first for b in second), most)
