@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import case, layers, spline_cases, tables
 from benchmarks.compare import __main__ as compare
+from benchmarks.compare.tasks import make_task
 from benchmarks.sweep import __main__ as sweep
 
 
@@ -48,9 +49,9 @@ def test_a_wrong_result_is_not_timed():
 
 def test_the_comparison_matches_parameter_counts_and_draws(monkeypatch, tmp_path):
     monkeypatch.setattr(compare, "median_ms", lambda jobs, *rest: dict.fromkeys(jobs, 1.0))
-    results = run(
-        compare, monkeypatch, tmp_path, "--width", "12", "--batch", "16", "--seconds", "0.01"
-    )
+    arguments = "--width 12 --batch 16 --seconds 0.01 --full --seeds 2 --tasks digits mpg poisson"
+    results = run(compare, monkeypatch, tmp_path, *arguments.split())
+    assert all(len(row["errors"]) == len(row["curves"]) == 2 for row in results)
     counts = [
         row["parameters"]
         for row in results
@@ -59,6 +60,15 @@ def test_the_comparison_matches_parameter_counts_and_draws(monkeypatch, tmp_path
     assert len(counts) == 7
     assert max(counts) < 1.1 * min(counts)
     assert len(list(tmp_path.glob("*.png"))) == 2
+
+
+def test_the_exact_solution_leaves_poissons_task_no_loss_and_no_error():
+    def exact(x):
+        return (torch.sin(torch.pi * x) / (1 - x**2)).prod(1, keepdim=True)
+
+    task = make_task("poisson", "cpu", torch.float64)
+    assert task.validation_score(exact) < 1e-12 and task.error(exact, *task.test) < 1e-12
+    assert task.validation_score(lambda x: 1.1 * exact(x)) > 1e-3
 
 
 def test_the_sweep(monkeypatch, tmp_path):

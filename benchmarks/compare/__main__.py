@@ -1,8 +1,9 @@
 """MLP against KAN, FastKAN and MRBFN: speed, memory, and test error against training time."""
 
 import argparse
-from collections.abc import Iterator
+import itertools
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from tqdm import tqdm
 
 from benchmarks.compare import models, training
 from benchmarks.compare.plots import write_plots
-from benchmarks.compare.tasks import Task, make_tasks
+from benchmarks.compare.tasks import PROBLEMS, Task, make_task
 from benchmarks.measure import median_ms, peak_megabytes, settle
 from benchmarks.report import add_machine_arguments, table, write_results
 
 MATCHES = ("width", "parameters")
+QUICK_TASKS, FULL_TASKS = ["smooth", "circles", "digits"], ["smooth", "mpg", "mnist", "poisson"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -25,8 +27,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--grid", type=positive, default=5, help="FastKAN gets 3 more centres")
     parser.add_argument("--seconds", type=float, default=1.5, help="of training per model")
     parser.add_argument("--compile", action="store_true", help="torch.compile the plain models")
+    parser.add_argument("--seeds", type=positive, help="runs of each model (default: 1)")
+    parser.add_argument("--tasks", nargs="+", choices=PROBLEMS, help=f"default: {QUICK_TASKS}")
+    parser.add_argument(
+        "--full", action="store_true", help=f"five seeds, --compile and the tasks {FULL_TASKS}"
+    )
     add_machine_arguments(parser)
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.compile |= options.full
+    options.seeds = options.seeds or (5 if options.full else 1)
+    options.tasks = options.tasks or (FULL_TASKS if options.full else QUICK_TASKS)
+    return options
 
 
 def positive(text: str) -> int:
@@ -35,22 +46,22 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def compare(task: Task, match: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+def compare(task: Task, match: str, options: argparse.Namespace) -> list[dict[str, Any]]:
+    """One row for each model, with one curve of test errors for each seed."""
     common = [task.inputs, *options.width, task.outputs]
     count = models.parameter_count("KAN", common, options.grid)
-    like, batch = task.train[0], options.batch
+    like, batch, compiles = task.train.x, options.batch, options.compile and task.compiles
 
-    def make(family: str, width: list[int], fused: bool = True) -> nn.Module:
-        model = models.build(family, width, options.grid, fused)
+    def make(family: str, width: list[int], fused: bool = True, seed: int = 0) -> nn.Module:
+        model = models.build(family, width, options.grid, fused, seed, compiles)
         for layer in model:  # the plain twins keep their knots in float32 too
             knots = getattr(layer, "knots", None)
             layer.to(like)
             if knots is not None and like.itemsize < 4:
                 layer.knots = knots.to(like.device)
-        compiled = options.compile and (family == "MLP" or not fused)
-        return torch.compile(model, dynamic=False) if compiled else model
+        return model
 
-    rows, makers = {}, {}
+    rows, makers, steps = {}, {}, {}
     for family in models.FAMILIES:
         width = common
         if match == "parameters":
@@ -60,47 +71,49 @@ def compare(task: Task, match: str, options: argparse.Namespace) -> Iterator[dic
             name = family if family == "MLP" else f"{family} {'fused' if fused else 'plain'}"
             makers[name] = partial(make, family, width, fused)
             rows[name] = {
-                "task": task.name, "match": match, "model": name, "family": family,
+                "title": task.title, "match": match, "model": name, "family": family,
                 "plain_twin": not fused, "width": width, "lr": lr, "error_name": task.error_name,
                 "parameters": models.parameter_count(family, width, options.grid),
+                "curves": [], "errors": [],
             }  # fmt: skip
+            # Compiling slows a very small model, so each plain one gets whichever is faster.
+            for compiled in {False, compiles and (family == "MLP" or not fused)}:
+                steps[name, compiled] = training.stepper(makers[name](), task, batch, compiled)[0]
 
-    steps = {name: training.stepper(makers[name](), task, batch)[0] for name in rows}
     ms = median_ms(steps, options.device)
     for name, row in rows.items():
-        model, (x, y) = makers[name](), task.test
-
-        def error(model: nn.Module = model, x: torch.Tensor = x, y: torch.Tensor = y) -> float:
-            return task.error(model(x), y)
-
-        yield row | {
-            "samples_per_second": 1e3 * batch / ms[name],
-            "peak_megabytes": peak_megabytes(steps[name], options.device),
-            "curve": training.train(model, task, batch, row["lr"], options.seconds, error),
-        }
+        _, row["compiled"] = best = min((key for key in ms if key[0] == name), key=ms.__getitem__)
+        row["samples_per_second"] = 1e3 * batch / ms[best]
+        row["peak_megabytes"] = peak_megabytes(steps[best], options.device)
+    for seed, (name, row) in itertools.product(range(options.seeds), rows.items()):
+        model = makers[name](seed)
+        pauses = training.train(
+            model, task, batch, row["lr"], options.seconds, row["compiled"], seed
+        )
+        row["seconds"], scores = zip(
+            *((t, training.scores(model, task)) for t in pauses), strict=True
+        )
+        row["curves"].append([float(f"{error:.3g}") for _, error in scores])
+        row["errors"].append(min(reversed(scores), key=lambda pair: pair[0])[1])
+    return list(rows.values())
 
 
 def main() -> None:
     options = parse_arguments()
     torch.set_num_threads(options.threads)
     settle()
-    tasks = make_tasks(options.device, getattr(torch, options.dtype))
     results = []
-    with tqdm(total=len(tasks) * len(MATCHES) * (2 * len(models.FAMILIES) - 1)) as bar:
-        for task in tasks:
-            for match in MATCHES:
-                torch.compiler.reset()
-                for row in compare(task, match, options):
-                    results.append(row)
-                    bar.update()
+    for name, match in tqdm(list(itertools.product(options.tasks, MATCHES))):
+        torch.compiler.reset()
+        task = make_task(name, options.device, getattr(torch, options.dtype))
+        results += [{"task": name} | row for row in compare(task, match, options)]
 
     header = ["task", "equal", "model", "width", "parameters", "samples/s", "peak MB", "test error"]
     keys = ["task", "match", "model", "width", "parameters", "samples_per_second", "peak_megabytes"]
-    print(table(header, [[*map(row.get, keys), row["curve"][-1][1]] for row in results]))
+    print(table(header, [[*map(row.get, keys), median(row["errors"])] for row in results]))
     stem = options.output / f"compare-{options.device}-{options.dtype}"
-    settings = {
-        name: getattr(options, name) for name in ("width", "batch", "grid", "seconds", "compile")
-    }
+    names = ("width", "batch", "grid", "seconds", "compile", "seeds")
+    settings = {name: getattr(options, name) for name in names}
     write_results(stem.with_suffix(".json"), results, options.device, **settings)
     for path in write_plots(results, stem):
         print(f"Wrote {path}")

@@ -9,7 +9,7 @@ from torch import nn
 
 import kan_kernels as kk
 from benchmarks.gaussian_peers import ExpandedRBFLayer, PlainFastKANLayer
-from benchmarks.spline_peers import DenseKANLayer
+from benchmarks.spline_peers import ClosedFormKANLayer, DenseKANLayer
 
 FAMILIES = ("MLP", "KAN", "FastKAN", "MRBFN")
 _PLAIN = {
@@ -19,8 +19,16 @@ _PLAIN = {
 }
 
 
-def build(family: str, width: Sequence[int], grid: int, fused: bool = True) -> nn.Sequential:
-    torch.manual_seed(0)
+def build(
+    family: str,
+    width: Sequence[int],
+    grid: int,
+    fused: bool = True,
+    seed: int = 0,
+    closed_form: bool = False,
+) -> nn.Sequential:
+    """With `closed_form`, the plain KAN takes the form that is fastest under `torch.compile`."""
+    torch.manual_seed(seed)
     layers: list[nn.Module]
     if family == "MLP":
         layers = [part for sizes in pairwise(width) for part in (nn.Linear(*sizes), nn.SiLU())][:-1]
@@ -35,9 +43,8 @@ def build(family: str, width: Sequence[int], grid: int, fused: bool = True) -> n
         network = kk.MRBFN(width)
         layers = [*network.layers, network.read_out]
     if not fused:
-        layers = [
-            _PLAIN[type(layer)](layer) if type(layer) in _PLAIN else layer for layer in layers
-        ]
+        plain = _PLAIN | ({kk.FusedKANLayer: ClosedFormKANLayer} if closed_form else {})
+        layers = [plain[type(layer)](layer) if type(layer) in plain else layer for layer in layers]
     return nn.Sequential(*layers)
 
 
