@@ -4,7 +4,7 @@ BIN := .venv/bin
 SOURCES := pyproject.toml setup.py $(shell find csrc -type f)
 TORCH_TESTS := tests/drop_in tests/test_compat.py tests/test_backends.py tests/test_operators.py
 
-.PHONY: test-oldest-torch test-newest-torch
+.PHONY: docs test-oldest-torch test-newest-torch
 .PHONY: compare bench bench-kernels test scan-triton test-oldest-triton lint
 
 compare: .venv/bench.done
@@ -15,6 +15,10 @@ bench: .venv/bench.done
 
 bench-kernels: .venv/test.done
 	$(BIN)/python -m pytest benchmarks/test_kernels.py $(ARGS)
+
+# The manual as a site, with a reference and the examples' pictures: open build/site/index.html.
+docs: .venv/docs.done
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env -c docs/site . build/site
 
 # Workers share the cores, so idle OpenMP threads must sleep rather than spin.
 test: .venv/test.done

@@ -20,8 +20,18 @@ def gaussian_linear(
 ) -> Tensor:
     """`y[o] = bias[o] + Σ_i Σ_g coefficients[i,g,o] · exp(-((x[i] - centres[g]) / h)²)`.
 
-    A `base_weight` of shape (in, out) adds `base_activation(x) @ base_weight`.
-    The two or more `centres` must rise evenly, with spacing h; that is not checked per call.
+    Args:
+        x: `(..., in)`. The result is `(..., out)`.
+        centres: `(n,)`, at least two. They must rise evenly, with spacing h; that is not checked
+            per call.
+        coefficients: `(in, n, out)`.
+        bias: `(out,)`.
+        base_weight: `(in, out)`; it adds `base_activation(x) @ base_weight`.
+        base_activation: a name such as "silu" or "identity", or a callable.
+
+    Example:
+        >>> kk.functional.gaussian_linear(torch.zeros(1), torch.arange(2.0), torch.ones(1, 2, 1))
+        tensor([1.3679])
     """
     check_float("centres", centres)
     check_float("coefficients", coefficients)

@@ -22,11 +22,23 @@ def group_spline(
     base_activation: Activation = "silu",
     outside: str = "linear",
 ) -> Tensor:
-    """A learnable activation, `(..., in) -> (..., in)`, with one φ per group of inputs.
+    """A learnable activation, with one φ for each group of inputs.
 
-    `φ(x) = base_weight · base_activation(x) + Σ_c coefficients[c] · B_c(x)`. The shapes are `knots`
-    (groups, G + 2k + 1), `coefficients` (groups, G + k) and `base_weight` (groups,). The groups are
-    consecutive inputs, split as by `torch.tensor_split`.
+    `φ(x) = base_weight · base_activation(x) + Σ_c coefficients[c] · B_c(x)`.
+
+    Args:
+        x: `(..., in)`, as is the result. The groups are consecutive inputs, split as by
+            `torch.tensor_split`.
+        knots: `(groups, G + 2k + 1)`.
+        coefficients: `(groups, G + k)`.
+        base_weight: `(groups,)`.
+        base_activation: a name such as "silu" or "identity", or a callable.
+        outside: beyond the grid, "linear" continues each spline's tangent, and "taper" fades it.
+
+    Example:
+        >>> knots, coefficients = torch.arange(4.0)[None], torch.tensor([[10.0, 20.0]])
+        >>> kk.functional.group_spline(torch.tensor([1.0, 1.5]), knots, coefficients)
+        tensor([10., 15.])
     """
     check_float("x", x)
     check_float("coefficients", coefficients)

@@ -15,11 +15,18 @@ from kan_kernels.ops.rbf_readout import rbf_readout as readout_op
 
 
 def rbf(x: Tensor, centres: Tensor, log_sigmas: Tensor, *, kernel: str = "gaussian") -> Tensor:
-    """One radial function per centre: `(..., in) -> (..., out)`.
+    """One radial function of `d[o] = Σ_i (x[i] - centres[o,i])² / exp(log_sigmas)` per centre.
 
-    `centres` is (out, in), and `log_sigmas` (out,) or (out, in). With
-    `d[o] = Σ_i (x[i] - centres[o,i])² / exp(log_sigmas)`, the kernel "gaussian" gives `exp(-d)`,
-    "inverse_quadratic" `1 / (1 + d)`, and "inverse_multiquadric" `1 / sqrt(1 + d)`.
+    Args:
+        x: `(..., in)`. The result is `(..., out)`.
+        centres: `(out, in)`.
+        log_sigmas: `(out,)`, or `(out, in)` for a width per input.
+        kernel: "gaussian" gives `exp(-d)`, "inverse_quadratic" `1 / (1 + d)`, and
+            "inverse_multiquadric" `1 / sqrt(1 + d)`.
+
+    Example:
+        >>> kk.functional.rbf(torch.zeros(2), torch.eye(2), torch.zeros(2))
+        tensor([0.3679, 0.3679])
     """
     check_centres(centres, log_sigmas)
     return run_layer(
@@ -36,7 +43,20 @@ def rbf_linear(
     *,
     kernel: str = "gaussian",
 ) -> Tensor:
-    """`F.linear(rbf(x, centres, log_sigmas), weight, bias)`, without a batch x centres tensor."""
+    """`F.linear(rbf(x, centres, log_sigmas), weight, bias)`, without a batch x centres tensor.
+
+    Args:
+        x: `(..., in)`. The result is `(..., out)`.
+        centres: `(n, in)`.
+        log_sigmas: `(n,)` or `(n, in)`.
+        weight: `(out, n)`.
+        bias: `(out,)`.
+        kernel: as for `rbf`.
+
+    Example:
+        >>> kk.functional.rbf_linear(torch.zeros(2), torch.eye(2), torch.zeros(2), torch.ones(1, 2))
+        tensor([0.7358])
+    """
     check_centres(centres, log_sigmas)
     check_readout(centres, weight, bias)
     weights = (centres, log_sigmas, weight, bias)

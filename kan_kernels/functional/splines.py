@@ -23,11 +23,18 @@ from kan_kernels.ops.edges import edges
 
 
 def bspline_basis(x: Tensor, knots: Tensor, spline_order: int, *, outside: str = "taper") -> Tensor:
-    """Every B-spline of degree `spline_order` at x: `(..., in) -> (..., in, G + k)`.
+    """Every B-spline of degree `spline_order` at x.
 
-    `knots` is `(in, G + 2k + 1)` and must not decrease along a row; that is not checked per call.
-    The default is the textbook basis. `outside="linear"` continues each function's tangent beyond
-    the grid, as `kan_linear` does by default.
+    Args:
+        x: `(..., in)`. The result is `(..., in, G + k)`.
+        knots: `(in, G + 2k + 1)`. A row must not decrease; that is not checked per call.
+        spline_order: the degree k, from 1 to 5.
+        outside: "taper" is the textbook basis. "linear" continues each function's tangent beyond
+            the grid, as `kan_linear` does by default.
+
+    Example:
+        >>> kk.functional.bspline_basis(torch.tensor([1.5]), torch.arange(5.0)[None], 1)
+        tensor([[0.5000, 0.5000, 0.0000]])
     """
     check_float("x", x)
     spline_order = check_spline_order(spline_order)
@@ -49,11 +56,24 @@ def kan_linear(
     base_activation: Activation = "silu",
     outside: str = "linear",
 ) -> Tensor:
-    """`y[o] = bias[o] + Σ_i φ[i,o](x[i])`: `(..., in) -> (..., out)`.
+    """`y[o] = bias[o] + Σ_i φ[i,o](x[i])`, with a spline φ on every edge.
 
     `φ(x) = base_weight · base_activation(x) + spline_scale · Σ_c coefficients[c] · B_c(x)`.
-    The shapes are `knots` (in, G + 2k + 1), `coefficients` (in, G + k, out), `spline_scale` and
-    `base_weight` (in, out), and `bias` (out,). The degree k follows from the first two.
+
+    Args:
+        x: `(..., in)`. The result is `(..., out)`.
+        knots: `(in, G + 2k + 1)`.
+        coefficients: `(in, G + k, out)`. The degree k follows from this shape and the knots'.
+        spline_scale: `(in, out)`.
+        base_weight: `(in, out)`.
+        bias: `(out,)`.
+        base_activation: a name such as "silu" or "identity", or a callable.
+        outside: beyond the grid, "linear" continues each spline's tangent, and "taper" fades it.
+
+    Example:
+        >>> knots, coefficients = torch.arange(4.0)[None], torch.tensor([[[10.0], [20.0]]])
+        >>> kk.functional.kan_linear(torch.tensor([1.5]), knots, coefficients)
+        tensor([15.])
     """
     in_features, degree = spline_sizes(knots, coefficients)
     kind = basis_kind(outside)

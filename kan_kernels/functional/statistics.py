@@ -36,7 +36,19 @@ def edge_statistics(
     base_activation: Activation = "silu",
     outside: str = "linear",
 ) -> EdgeStatistics:
-    """Differentiable statistics of every edge of `kan_linear` over all rows of `(..., in)`."""
+    """Differentiable statistics of every edge of `kan_linear`, over all rows of x.
+
+    Args:
+        x: `(..., in)`. The other arguments are those of `kan_linear`.
+
+    Returns:
+        `mean_abs`, `mean` and `std`, each `(in, out)`.
+
+    Example:
+        >>> knots, coefficients = torch.arange(4.0)[None], torch.tensor([[[10.0], [20.0]]])
+        >>> kk.functional.edge_statistics(torch.tensor([[1.0], [2.0]]), knots, coefficients).std
+        tensor([[5.]])
+    """
     in_features, degree = spline_sizes(knots, coefficients)
     check_float("knots", knots)
     check_float("coefficients", coefficients)
@@ -71,7 +83,17 @@ def edge_statistics(
 
 
 def sparsity_penalty(scores: Tensor, lamb_l1: float = 1.0, lamb_entropy: float = 2.0) -> Tensor:
-    """`lamb_l1 · Σ scores + lamb_entropy · H`, where H is the entropy of the scores' shares."""
+    """`lamb_l1 · Σ scores + lamb_entropy · H`, where H is the entropy of the scores' shares.
+
+    Args:
+        scores: of any shape and not negative, such as each edge's `mean_abs`.
+        lamb_l1: the weight of their sum.
+        lamb_entropy: the weight of their entropy, which is least when one score has it all.
+
+    Example:
+        >>> kk.functional.sparsity_penalty(torch.tensor([3.0, 0.0]))
+        tensor(3.)
+    """
     tiny = torch.finfo(scores.dtype).tiny ** 0.25  # keeps gradients finite at a score of zero
     total = scores.sum()
     shares = scores / (total + tiny)
