@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 import kan_kernels as kk
 from benchmarks.case import Case, Contender, Setting, compiled, training
+from benchmarks.products import Product, onednn_linear
 
 Terms = Callable[[Tensor, int], Tensor]  # from (batch, in) and a degree to (batch, function, in)
 
@@ -40,20 +41,17 @@ def fourier_by_angles(x: Tensor, frequencies: int) -> Tensor:
 
 
 class PlainBasisLayer(nn.Module):
-    """The dense basis, and then a matrix product, or a 1 × 1 convolution to reach oneDNN."""
+    """The dense basis, and then a matrix product."""
 
-    def __init__(self, layer: kk.BasisKANLayer, terms: Terms, as_convolution: bool = False) -> None:
+    def __init__(self, layer: kk.BasisKANLayer, terms: Terms, product: Product = F.linear) -> None:
         super().__init__()
         self.terms, self.degree = terms, layer.basis.options.degree
-        self.as_convolution = as_convolution
+        self.product = product
         self.weight = nn.Parameter(layer.coefficients.detach().permute(2, 1, 0).flatten(1).clone())
 
     def forward(self, x: Tensor) -> Tensor:
         basis = self.terms(x, self.degree).flatten(1)
-        if not self.as_convolution:
-            return F.linear(basis, self.weight)
-        image = basis.view(1, -1, 64 if len(x) % 64 == 0 else 1, basis.shape[1]).movedim(-1, 1)
-        return F.conv2d(image, self.weight[..., None, None]).movedim(1, -1).flatten(0, 2)
+        return self.product(basis, self.weight, None)
 
 
 def chebyshev(setting: Setting, *shape: int) -> Case:
@@ -81,7 +79,9 @@ def _case(
         "angles": PlainBasisLayer(layer, angles),
         "recurrence": PlainBasisLayer(layer, recurrence),
         "recurrence compiled": compiled(PlainBasisLayer(layer, recurrence)),
-        "recurrence compiled, convolution": compiled(PlainBasisLayer(layer, recurrence, True)),
+        "recurrence compiled, convolution": compiled(
+            PlainBasisLayer(layer, recurrence, onednn_linear)
+        ),
     }
     yardsticks: dict[str, Contender] = {
         "nn.Linear": nn.Linear(in_features, out_features, **setting.like)

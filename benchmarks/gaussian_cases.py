@@ -12,6 +12,7 @@ from benchmarks.gaussian_peers import (
     ExpandedRBFLayer,
     PlainFastKANLayer,
 )
+from benchmarks.products import products
 
 _BROADCAST_MOST_VALUES = 5e8
 
@@ -19,10 +20,9 @@ _BROADCAST_MOST_VALUES = 5e8
 def fastkan(setting: Setting, *shape: int) -> Case:
     batch, in_features, out_features, centres = shape
     layer = kk.FusedFastKANLayer(in_features, out_features, num_grids=centres, **setting.like)
-    peers = {
-        "plain": PlainFastKANLayer(layer),
-        "plain compiled": compiled(PlainFastKANLayer(layer)),
-    }
+    peers: dict[str, Contender] = {"plain": PlainFastKANLayer(layer)}
+    for ending, product in products(setting.device).items():
+        peers[f"plain compiled{ending}"] = compiled(PlainFastKANLayer(layer, product))
     linear = nn.Linear(in_features, out_features, **setting.like)
     return Case(str(shape), setting.normal(batch, in_features), layer, peers, {"nn.Linear": linear})
 
@@ -31,7 +31,8 @@ def rbf(setting: Setting, *shape: int, per_input: bool = False) -> Case:
     batch, in_features, centres = shape
     layer = kk.FusedRBFLayer(in_features, centres, per_dimension_sigma=per_input, **setting.like)
     peers: dict[str, Contender] = {"expanded": ExpandedRBFLayer(layer)}
-    peers["expanded compiled"] = compiled(ExpandedRBFLayer(layer))
+    for ending, product in products(setting.device).items():
+        peers[f"expanded compiled{ending}"] = compiled(ExpandedRBFLayer(layer, product))
     if not per_input and setting.dtype.itemsize > 2:
         peers["cdist"] = CdistRBFLayer(layer)
     if batch * in_features * centres <= _BROADCAST_MOST_VALUES:

@@ -1,31 +1,34 @@
-"""FastKAN and RBF layers in plain torch, each sharing the weights of one of ours."""
+"""FastKAN and RBF layers in plain torch, each with the weights of one of ours."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import kan_kernels as kk
+from benchmarks.products import Product
 
 
 class PlainFastKANLayer(nn.Module):
-    def __init__(self, layer: kk.FusedFastKANLayer) -> None:
+    """The Gaussians and SiLU side by side, and one product."""
+
+    def __init__(self, layer: kk.FusedFastKANLayer, product: Product = F.linear) -> None:
         super().__init__()
-        self.layer = layer
+        self.layernorm, self.product, self.bias = layer.layernorm, product, layer.bias
+        self.register_buffer("knots", layer.centres.clone())
+        weights = torch.cat([layer.coefficients, layer.base_weight.unsqueeze(1)], 1).detach()
+        self.weight = nn.Parameter(weights.permute(2, 1, 0).flatten(1).contiguous())
 
     def forward(self, x: Tensor) -> Tensor:
-        layer = self.layer
-        low, high = layer.grid_range
-        z = x if layer.layernorm is None else layer.layernorm(x)
-        steps = (z.unsqueeze(-1) - layer.centres) * ((layer.num_grids - 1) / (high - low))
-        base = F.linear(F.silu(x), layer.base_weight.T, layer.bias)
-        basis = torch.exp(-steps * steps).to(x.dtype)
-        return torch.addmm(base, basis.flatten(1), layer.coefficients.flatten(0, 1))
+        z, centres = x if self.layernorm is None else self.layernorm(x), self.knots
+        steps = (z.unsqueeze(1) - centres[:, None]) * (1 / (centres[1] - centres[0]))
+        columns = torch.cat([torch.exp(-steps * steps).to(x.dtype), F.silu(x).unsqueeze(1)], 1)
+        return self.product(columns.flatten(1), self.weight, self.bias)
 
 
 class _PlainRBFLayer(nn.Module):
-    def __init__(self, layer: kk.FusedRBFLayer) -> None:
+    def __init__(self, layer: kk.FusedRBFLayer, product: Product = F.linear) -> None:
         super().__init__()
-        self.centres, self.log_sigmas = layer.centres, layer.log_sigmas
+        self.centres, self.log_sigmas, self.product = layer.centres, layer.log_sigmas, product
 
 
 class BroadcastRBFLayer(_PlainRBFLayer):
@@ -47,7 +50,7 @@ class ExpandedRBFLayer(_PlainRBFLayer):
         squares = x.square() if precision.shape[1] > 1 else x.square().sum(1, keepdim=True)
         weights = torch.cat([2 * precision * self.centres, -precision], 1)
         bias = -(precision * self.centres.square()).sum(1)
-        return torch.exp(F.linear(torch.cat([x, squares], 1), weights, bias))
+        return torch.exp(self.product(torch.cat([x, squares], 1), weights, bias))
 
 
 class CdistRBFLayer(_PlainRBFLayer):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import kan_kernels as kk
 from benchmarks.case import Case, Contender, Setting, compiled, parameters_of, training
 from benchmarks.measure import Job
+from benchmarks.products import products
 from benchmarks.spline_peers import (
     ClosedFormKANLayer,
     DenseKANLayer,
@@ -32,10 +33,23 @@ def spline_layer(setting: Setting, *shape: int, **options: object) -> kk.FusedKA
     return layer
 
 
+def is_even_cubic(layer: kk.FusedKANLayer) -> bool:
+    steps = layer.knots.diff()
+    return layer.spline_order == 3 and torch.allclose(steps, steps.mean(), rtol=1e-2)
+
+
+def closed_form_peers(layer: kk.FusedKANLayer) -> dict[str, Contender]:
+    """The strongest peers, for the layers that have a closed form."""
+    each = products(layer.knots.device.type).items() if is_even_cubic(layer) else ()
+    return {
+        f"closed form compiled{ending}": compiled(ClosedFormKANLayer(layer, product))
+        for ending, product in each
+    }
+
+
 def fast_peers(layer: kk.FusedKANLayer, thorough: bool) -> dict[str, Contender]:
     peers: dict[str, Contender] = {"dense": DenseKANLayer(layer)}
-    even = torch.allclose(layer.knots.diff(), layer.knots.diff().mean(), rtol=1e-2)
-    if find_spec("inkan") and layer.spline_order == 3 and even:
+    if find_spec("inkan") and is_even_cubic(layer):
         peers["inkan"] = inkan_layer(layer)
         if thorough:
             peers["inkan dense"] = inkan_layer(layer, basis_mode="dense", contraction="dense")
@@ -52,7 +66,9 @@ def eager_peers(layer: kk.FusedKANLayer, batch: int, thorough: bool) -> dict[str
 
 def all_peers(layer: kk.FusedKANLayer, batch: int, thorough: bool) -> dict[str, Contender]:
     peers = eager_peers(layer, batch, thorough)
-    return peers | {f"{name} compiled": compiled(peers[name]) for name in peers if name != "pykan"}
+    eager_only = ("pykan",) if thorough else ("pykan", "dense")
+    peers |= {f"{name} compiled": compiled(peers[name]) for name in peers if name not in eager_only}
+    return peers | closed_form_peers(layer)
 
 
 def spline(setting: Setting, *shape: int) -> Case:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import kan_kernels as kk
+from benchmarks.products import Product
 
 
 def dense_basis(x: Tensor, knots: Tensor, degree: int) -> Tensor:
@@ -35,16 +36,30 @@ class DenseKANLayer(nn.Module):
         return torch.addmm(base, basis.flatten(1), weights.flatten(0, 1))
 
 
-class ClosedFormKANLayer(DenseKANLayer):
-    """Cubics on even knots with no recursion, and one product. It is meant to be compiled."""
+def closed_form_columns(x: Tensor, knots: Tensor) -> Tensor:
+    """The cubics on one row of even knots, then SiLU: `(batch, in) -> (batch, G + 4, in)`."""
+    steps = ((x.unsqueeze(1) - knots[2:-2, None]) * (1 / (knots[1] - knots[0]))).abs()
+    basis = (F.relu(2 - steps) ** 3 - 4 * F.relu(1 - steps) ** 3) * (1 / 6)
+    return torch.cat([basis.to(x.dtype), F.silu(x).unsqueeze(1)], 1)
+
+
+class ClosedFormKANLayer(nn.Module):
+    """Cubics on even knots with no recursion, and one product. It is meant to be compiled.
+
+    It has a single weight for each function, so it is spared the work of a spline scale.
+    """
+
+    def __init__(self, layer: kk.FusedKANLayer, product: Product = F.linear) -> None:
+        super().__init__()
+        self.product = product
+        self.register_buffer("knots", layer.knots[0].clone())
+        splines = layer.coefficients * layer.spline_scale.unsqueeze(1)
+        weights = torch.cat([splines, layer.base_weight.unsqueeze(1)], 1).detach()
+        self.weight = nn.Parameter(weights.permute(2, 1, 0).flatten(1).contiguous())
+        self.bias = None if layer.bias is None else nn.Parameter(layer.bias.detach().clone())
 
     def forward(self, x: Tensor) -> Tensor:
-        centres, spacing = self.knots[0, 2:-2], self.knots[0, 1] - self.knots[0, 0]
-        steps = ((x.unsqueeze(-1) - centres) / spacing).abs()
-        basis = (F.relu(2 - steps) ** 3 - 4 * F.relu(1 - steps) ** 3) / 6
-        columns = torch.cat([basis.to(x.dtype).flatten(1), F.silu(x)], 1)
-        splines = self.coefficients * self.spline_scale.unsqueeze(1)
-        return F.linear(columns, torch.cat([splines.flatten(0, 1), self.base_weight]).T, self.bias)
+        return self.product(closed_form_columns(x, self.knots).flatten(1), self.weight, self.bias)
 
 
 class PlainGroupKANLayer(nn.Module):

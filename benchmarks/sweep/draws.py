@@ -118,6 +118,8 @@ class Draw:
             peers = {name: made.peers[name] for name in ("plain", "expanded") if name in made.peers}
         if compile_peers and self.mode != "second":
             peers |= {f"{name} compiled": compiled(peer) for name, peer in peers.items()}
+            if self.layer == "spline":
+                peers |= spline_cases.closed_form_peers(ours)
         x = x.T.contiguous().T if self.strided else x
         return Case(
             str(self),
