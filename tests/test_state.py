@@ -257,12 +257,15 @@ def test_torchs_masks_and_parametrizations_hold_through_a_fit():
     splines = prune.random_unstructured(kan.blocks[0].splines, "coefficients", 0.3)
     parametrizations.spectral_norm(rbfn.read_out)
     for model in (kan, rbfn):
-        model.fit(x, y, steps=5, **QUIET)
+        model.fit(x, y, **({"steps": 5} if model is kan else {}), **QUIET)
         assert unexplained(model, x, y) < 0.05
     assert not splines.coefficients[splines.coefficients_mask == 0].any()
     assert rbfn.read_out.weight.norm().item() == pytest.approx(1)
     with pytest.raises(ValueError, match="parametrized or masked"):
         kan.fit(x, y, opt="LM")
+    for edit in (kan.prune, partial(kan.refine, 6), partial(splines.update_grid, x)):
+        with pytest.raises(ValueError, match="first remove the parametrizations"):
+            edit()
 
 
 @each_network

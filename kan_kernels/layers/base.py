@@ -63,6 +63,19 @@ def _stop_fast_path(parent: nn.Module, name: str, child: nn.Module | None) -> No
 nn.modules.module.register_module_module_registration_hook(_stop_fast_path)
 
 
+def is_editable(module: nn.Module, *names: str) -> bool:
+    """Whether these weights are Parameters or absent, and not computed from others on each call."""
+    return all(isinstance(getattr(module, name), nn.Parameter | None) for name in names)
+
+
+def check_editable(module: nn.Module, *names: str) -> None:
+    if not is_editable(module, *names):
+        raise ValueError(
+            "this would write weights that torch computes from others: first remove the "
+            f"parametrizations and pruning masks from {type(module).__name__}"
+        )
+
+
 def empty_parameter(*shape: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from kan_kernels.functional.splines import kan_linear
 from kan_kernels.functional.statistics import EdgeStatistics
+from kan_kernels.layers.base import is_editable
 from kan_kernels.layers.kan import FusedKANLayer
 from kan_kernels.layers.library import LIBRARY, SymbolicFunction
 from kan_kernels.layers.scaling import ScaledLayer
@@ -26,6 +27,7 @@ class KANBlock(ScaledLayer):
     """
 
     options = ("arities",)
+    spline_weights = ("coefficients", "spline_scale", "base_weight", "bias")
 
     mask: Tensor
     gain: Tensor
@@ -80,9 +82,7 @@ class KANBlock(ScaledLayer):
     @property
     def has_plain_weights(self) -> bool:
         """Whether the splines' weights are Parameters, so that writing to them has an effect."""
-        splines = self.splines
-        weights = (splines.coefficients, splines.spline_scale, splines.base_weight, splines.bias)
-        return all(weight is None or isinstance(weight, nn.Parameter) for weight in weights)
+        return is_editable(self.splines, *self.spline_weights)
 
     @property
     def weight_dtype(self) -> torch.dtype:

@@ -13,7 +13,7 @@ from kan_kernels.data.tables import Table
 from kan_kernels.functional.activations import Activation
 from kan_kernels.functional.splines import kan_linear
 from kan_kernels.functional.statistics import EdgeStatistics, edge_statistics, sparsity_penalty
-from kan_kernels.layers.base import Device, Generator, empty_parameter
+from kan_kernels.layers.base import Device, Generator, check_editable, empty_parameter
 from kan_kernels.layers.knots import data_knots, subdivided_knots
 from kan_kernels.layers.refit import refit
 from kan_kernels.layers.spline import SplineLayer
@@ -156,6 +156,7 @@ class FusedKANLayer(SplineLayer):
             >>> layer.knots.round().tolist()
             [[0.0, 10.0, 20.0, 30.0, 40.0]]
         """
+        check_editable(self, "coefficients")
         rows = sample_rows(x, self.in_features, self.coefficients, process_group)
         knots = data_knots(rows, self.grid_size, self.spline_order, self.knots.dtype)
         self.check_buffer("the knots for x", knots)
@@ -193,6 +194,7 @@ class FusedKANLayer(SplineLayer):
             >>> FusedKANLayer(1, 2).with_knots(torch.linspace(-2, 2, 15)[None]).grid_size
             8
         """
+        check_editable(self, "coefficients")
         degree = self.spline_order
         if knots.dim() != 2 or len(knots) != self.in_features or knots.shape[1] < 2 * degree + 2:
             raise ValueError(

@@ -10,7 +10,7 @@ from kan_kernels.data.kmeans import kmeans, squared_spacing
 from kan_kernels.data.sampling import sample_rows
 from kan_kernels.data.tables import Table
 from kan_kernels.functional.radial import rbf, rbf_linear, rbf_options
-from kan_kernels.layers.base import Device, FusedLayer, Generator, empty_parameter
+from kan_kernels.layers.base import Device, FusedLayer, Generator, check_editable, empty_parameter
 
 _SMALL_ACTIVATIONS = 1 << 16  # so few cost no memory worth saving
 
@@ -105,6 +105,7 @@ class FusedRBFLayer(FusedLayer):
             >>> sorted(layer.centres.round().flatten().tolist())
             [10.0, 30.0]
         """
+        check_editable(self, "centres", "log_sigmas")
         rows = sample_rows(x, self.in_features, self.centres).double()
         origin, unit = rows.mean(0), rows.std(0, correction=0)
         if self.log_sigmas.dim() == 1:

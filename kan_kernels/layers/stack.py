@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kan_kernels.data.tables import Table
+from kan_kernels.layers.base import check_editable
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.model import Model
 from kan_kernels.layers.state import Facts, Tensors
@@ -116,6 +117,12 @@ class KANStack(Model):
 
 
 Stack = TypeVar("Stack", bound=KANStack)
+
+
+def check_plain_weights(stack: KANStack) -> None:
+    """Raise before an edit whose new weights torch would overwrite on the next call."""
+    for block in stack.blocks:
+        check_editable(block.splines, *KANBlock.spline_weights)
 
 
 class UndefinedEdge(ValueError):

@@ -16,7 +16,7 @@ from kan_kernels.data.sampling import seed_or_random, seeded
 from kan_kernels.data.tables import Table
 from kan_kernels.functional.activations import Activation
 from kan_kernels.layers.base import Device
-from kan_kernels.layers.stack import KANStack
+from kan_kernels.layers.stack import KANStack, check_plain_weights
 from kan_kernels.models.pykan_names import MODEL_ADVICE, refuse_options
 from kan_kernels.optim.loop import History
 from kan_kernels.symbolic import edges, formulas
@@ -177,6 +177,7 @@ class KAN(KANStack, SavedModel):
             >>> bool(model.blocks[0].grid_ends[1].min() > 4)
             True
         """
+        check_plain_weights(self)
         grids.update_grids(self.blocks, self.used_columns(points_for(self, x)))
 
     update_grid_from_samples = update_grid

@@ -128,7 +128,8 @@ class Network(SavedModel, ScaledLayer):
         """Forget the weights and the data's units."""
         self.reset_layers(generator)
         self._reset_units()
-        self.is_fitted, self.feature_names, self.target_names = False, None, None
+        self.is_fitted, self.fit_count = False, 0
+        self.feature_names = self.target_names = None
 
     def architecture(self) -> Header:
         return {"width": self.width, "dtype": dtype_name(next(self.parameters()))}

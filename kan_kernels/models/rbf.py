@@ -16,7 +16,7 @@ from kan_kernels.data.kmeans import rows_for_centres
 from kan_kernels.data.loaders import Loader
 from kan_kernels.data.sampling import bounded_rows, seeded
 from kan_kernels.data.tables import Table
-from kan_kernels.layers.base import Device, Generator, new_linear, reset_linear
+from kan_kernels.layers.base import Device, Generator, is_editable, new_linear, reset_linear
 from kan_kernels.layers.rbf import FusedRBFLayer
 from kan_kernels.models.network import Network, drawing_device
 from kan_kernels.optim.loop import History, Reporting, Step, outputs_of
@@ -116,7 +116,8 @@ class MRBFN(Network):
         self._place_centres(self.read(x).reshape(-1, self.in_features), self.rbf_layers)
 
     def adapt(self, x: Tensor) -> None:
-        self._place_centres(x, [layer for layer in self.rbf_layers if layer.centres.requires_grad])
+        editable = [each for each in self.rbf_layers if is_editable(each, "centres", "log_sigmas")]
+        self._place_centres(x, [layer for layer in editable if layer.centres.requires_grad])
 
     def reset_layers(self, generator: Generator) -> None:
         for module in self.modules():
@@ -225,9 +226,12 @@ class RBFN(MRBFN):
             dataset, labels, sample_weight: as for `MRBFN.fit`.
             ridge: the penalty on the read-out's weights, relative to the features' mean square.
             options: any of `opt`, `steps`, `lr`, `batch`, `weight_decay` and `loss_fn` trains every
-                parameter by gradient instead, as `MRBFN.fit` does.
+                parameter by gradient instead, as `MRBFN.fit` does. So does a parametrized read-out.
         """
-        if options.keys() - {"metrics", "progress"}:
+        is_solvable = isinstance(self.read_out, nn.Linear) and is_editable(
+            self.read_out, "weight", "bias"
+        )
+        if options.keys() - {"metrics", "progress"} or not is_solvable:
             return super().fit(dataset, labels, sample_weight=sample_weight, **options)
         if not 0 <= ridge < math.inf:
             raise ValueError(f"ridge must be a number from 0 up, got {ridge!r}")

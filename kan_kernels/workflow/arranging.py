@@ -10,7 +10,7 @@ from kan_kernels.data.sampling import seeded
 from kan_kernels.data.tables import Table
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.kan import FusedKANLayer
-from kan_kernels.layers.stack import KANStack
+from kan_kernels.layers.stack import KANStack, check_plain_weights
 from kan_kernels.workflow.building import node_places
 from kan_kernels.workflow.importance import importance
 
@@ -75,11 +75,6 @@ def block_before(stack: KANStack, level: int) -> KANBlock:
             f"level {level!r} is not hidden: 0 is the inputs, and {len(stack.layers)} the outputs"
         )
     return stack.blocks[level - 1]
-
-
-def check_plain_weights(stack: KANStack) -> None:
-    if not all(block.has_plain_weights for block in stack.blocks):
-        raise ValueError("first remove torch's parametrizations and masks from the model's weights")
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from kan_kernels.functional.splines import kan_linear
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.kan import FusedKANLayer
 from kan_kernels.layers.knots import data_knots
-from kan_kernels.layers.stack import KANStack, Stack
+from kan_kernels.layers.stack import KANStack, Stack, check_plain_weights
 from kan_kernels.workflow.data import points_for
 
 # A grid reaches this share of the data's range beyond it. New points often land there, and a
@@ -49,6 +49,7 @@ def refine(stack: Stack, grid: int | Sequence[int], x: Data | None = None) -> St
         >>> kk.KAN([2, 3, 1], grid=5).refine([10, 20]).grid
         [10, 20]
     """
+    check_plain_weights(stack)
     sizes = per_layer("grid", grid, len(stack.layers))
     finer = copy.deepcopy(stack)
     values = stack.activations(points_for(stack, x))

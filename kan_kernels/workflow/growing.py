@@ -12,9 +12,9 @@ from kan_kernels.data.sampling import seeded
 from kan_kernels.data.tables import Table
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.layers.library import LIBRARY
-from kan_kernels.layers.stack import KANStack
+from kan_kernels.layers.stack import KANStack, check_plain_weights
 from kan_kernels.workflow import building, grids
-from kan_kernels.workflow.arranging import arrange, blank_like, block_before, check_plain_weights
+from kan_kernels.workflow.arranging import arrange, blank_like, block_before
 from kan_kernels.workflow.data import points_for
 from kan_kernels.workflow.sparsity import sum_units
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kan_kernels.data.datasets import Data
-from kan_kernels.layers.stack import KANStack, Sample, Stack
+from kan_kernels.layers.stack import KANStack, Sample, Stack, check_plain_weights
 from kan_kernels.workflow.data import points_for
 from kan_kernels.workflow.importance import Importance, importance
 
@@ -40,6 +40,7 @@ class Pruner:
     """Chooses edges to cut from one model, and measures what that costs."""
 
     def __init__(self, stack: KANStack, x: Data | None = None) -> None:
+        check_plain_weights(stack)
         self.stack = stack
         self.x = points_for(stack, x)
         self.labelled = stack.sample if x is None else None
@@ -313,6 +314,7 @@ def compact(stack: Stack) -> Stack:
 
 
 def _remove(stack: KANStack, level: int, removed: Tensor, x: Data | None) -> None:
+    check_plain_weights(stack)
     block, inputs = stack.blocks[level], stack.activations(points_for(stack, x))[level]
     block.remove_edges(removed, block.edge_moments(inputs)[0])
 

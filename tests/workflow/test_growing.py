@@ -152,5 +152,5 @@ def test_bad_arguments_change_nothing(call, message):
 def test_torchs_own_masks_are_refused():
     model = model64([2, 2, 1])
     prune.l1_unstructured(model.layers[0].splines, "coefficients", 0.5)
-    with pytest.raises(ValueError, match="parametrizations and masks"):
+    with pytest.raises(ValueError, match="parametrizations and pruning masks"):
         model.expand_width(1, 1)
