@@ -1,4 +1,4 @@
-"""Recover formulas from points: `python -m benchmarks.formulas`."""
+"""Time the way from points to a formula: `python -m benchmarks.formulas`."""
 
 import argparse
 import math
@@ -12,7 +12,6 @@ import torch
 
 import kan_kernels as kk
 from benchmarks.fitting import exp_sin
-from benchmarks.formula_set import FORMULAS
 from benchmarks.peer_models import OURS, PYKAN, median, prepare, silent_scratch_folder, timed
 from benchmarks.report import table, write_results
 
@@ -104,7 +103,6 @@ def main() -> None:
         "exp_sin, pykan": [timed(steered_pykan, seed) for seed in seeds[: options.peer_seeds]],
         "library search for one edge": library_search(),
         "plot of [4, 9, 3], saved as PNG": plotting(),
-        "twenty formulas": [{"name": name} | recover(*task, 0) for name, task in FORMULAS.items()],
     }
     for run in results["exp_sin, noise 0.05"]:
         run["met"] = same_structure(run["formula"])
@@ -112,8 +110,6 @@ def main() -> None:
         run["error"] = wider_error(run["formula"], EXP_SIN, square)
         run["met"] = run["error"] < 1e-6
 
-    keys = ("name", "met", "seconds", "formula")
-    print(table(keys, [[run[key] for key in keys] for run in results["twenty formulas"]]))
     rows = [
         [name, len(runs), sum(run["met"] for run in runs) if "met" in runs[0] else None]
         + [median(runs, "seconds"), max(run["seconds"] for run in runs)]

@@ -13,7 +13,7 @@ import torch
 import kan_kernels as kk
 
 _PACKAGES = ("torch", "triton", "numpy", "inkan", "convkan", "pykan", "scikit-learn")
-_PACKAGES += ("catboost", "interpret-core")
+_PACKAGES += ("catboost", "interpret-core", "pyoperon")
 
 
 def add_machine_arguments(parser: argparse.ArgumentParser) -> None:

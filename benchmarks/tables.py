@@ -99,9 +99,23 @@ def limits(results: dict[str, Rows]) -> str:
     return table(list(results["limits"][0]), [list(row.values()) for row in results["limits"]])
 
 
+def equations(results: Rows) -> str:
+    groups: dict[tuple[str, float], Rows] = defaultdict(list)
+    for row in results:
+        groups[row["method"], row["noise"]].append(row)
+    lines = [
+        [method, f"{noise:.0%}", f"{sum(row['met'] for row in rows)} of {len(rows)}"]
+        + [sum(row["status"] == "exact" and not row["met"] for row in rows)]
+        + [sum(row["status"] == "none" for row in rows)]
+        + [sum(row["source"] == "KAN" and row["met"] for row in rows)]
+        for (method, noise), rows in groups.items()
+    ]
+    return table(["method", "noise", "right", 'wrong but "exact"', '"none"', "from a KAN"], lines)
+
+
 def render(page: str) -> str:
     """Each `<!-- KIND: FILE -->` is followed by that kind of table, made from that file."""
-    kinds = {kind.__name__: kind for kind in (layers, compare, sweep, growth, limits)}
+    kinds = {kind.__name__: kind for kind in (layers, compare, sweep, growth, limits, equations)}
 
     def filled(match: re.Match[str]) -> str:
         results = json.loads((RESULTS / match[2]).read_text())["results"]

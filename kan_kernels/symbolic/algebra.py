@@ -13,7 +13,7 @@ from kan_kernels.symbolic.sizes import Powers, common_factors, exact_powers, pow
 
 _ODD = {"sin", "tan", "tanh", "sinh", "asin", "atan", "atanh", "sign"}
 _EVEN = {"cos", "cosh", "Abs"}
-_LARGEST_LOG = 200  # of a number that moves between a power and its coefficient, against overflow
+LARGEST_LOG = 200  # of a number that moves between a power and its coefficient, against overflow
 
 
 def tidy(formula: Sum, positive: Collection[int] = ()) -> Sum:
@@ -123,7 +123,7 @@ class _Tidier:
         lead = max(range(len(inner.terms)), key=lambda index: abs(inner.terms[index].coefficient))
         first = inner.terms[lead]
         scale = first.coefficient if is_whole else abs(first.coefficient)
-        if not scale or not abs(exponent * math.log(abs(scale))) < _LARGEST_LOG:
+        if not scale or not abs(exponent * math.log(abs(scale))) < LARGEST_LOG:
             return Term(1.0, (factor.around(inner),))
         if len(inner.terms) == 1 and (is_whole or self.takes_power(first, factor.free)):
             factors = (
@@ -234,7 +234,7 @@ def _exponential(argument: Sum) -> Term:
     coefficient, free, factors, rest = 1.0, False, [], []
     for term in argument.terms:
         only = term.factors[0] if len(term.factors) == 1 else None
-        if not term.factors and term.free and abs(term.coefficient) < _LARGEST_LOG:
+        if not term.factors and term.free and abs(term.coefficient) < LARGEST_LOG:
             coefficient, free = math.exp(term.coefficient), True
         elif only and isinstance(only.base, Call) and only == Factor(Call("log", only.inner)):
             factors.append(Factor(only.base.argument, term.coefficient, term.free))

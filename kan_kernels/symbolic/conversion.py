@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import sympy
 
 from kan_kernels.layers.library import BUILT_IN_NAMES, SymbolicFunction
 from kan_kernels.symbolic import expressions as ex
+from kan_kernels.symbolic.algebra import LARGEST_LOG
 from kan_kernels.symbolic.evaluation import FUNCTIONS
-from kan_kernels.symbolic.expressions import Call, Factor, Sum, Term
+from kan_kernels.symbolic.expressions import Call, Sum, Term
 from kan_kernels.symbolic.numbers import exact_form
 
 
@@ -17,29 +18,47 @@ class Unreadable(ValueError):
     """SymPy made something that a formula cannot hold, such as a complex number."""
 
 
-def to_sympy(formula: Sum, symbols: Sequence[sympy.Expr], final: bool = False) -> sympy.Expr:
-    """The user's own functions stay opaque, so that they can be read back, unless it is `final`."""
+def to_sympy(
+    formula: Sum, symbols: Sequence[sympy.Expr], final: bool = False, whole: Collection[Sum] = ()
+) -> sympy.Expr:
+    """The user's own functions stay opaque, so that they can be read back, unless it is `final`.
 
-    def of_factor(factor: Factor) -> sympy.Expr:
-        base = factor.base
-        if isinstance(base, Call):
-            function, argument = base.function, to_sympy(base.argument, symbols, final)
-            if isinstance(function, str):
-                written = getattr(sympy, function)(argument)
-            else:
-                written = function.write(argument) if final else _opaque(function)(argument)
-        else:
-            written = symbols[base] if isinstance(base, int) else to_sympy(base, symbols, final)
-        return written ** _number(factor.exponent, factor.free)
+    The brackets in `whole` are not multiplied out, as SymPy would do to `a·(x - b)`.
+    """
+    held: dict[sympy.Dummy, sympy.Expr] = {}
+
+    def hold(part: Sum) -> sympy.Expr:
+        held[dummy := sympy.Dummy()] = to_sympy(part, symbols, final, whole)
+        return dummy
+
+    def of_base(base: int | Call | Sum) -> sympy.Expr:
+        if isinstance(base, int):
+            return symbols[base]
+        if isinstance(base, Sum):
+            return hold(base) if base in whole else of_sum(base)
+        function, argument = base
+        if not isinstance(function, str):
+            return (function.write if final else _opaque(function))(of_sum(argument))
+        constant = sum(term.coefficient for term in argument.terms if not term.factors)
+        # SymPy would turn that constant into a factor, which overflows float64.
+        overflows = function == "exp" and abs(constant) >= LARGEST_LOG
+        return getattr(sympy, function)(hold(argument) if overflows else of_sum(argument))
 
     def of_term(term: Term) -> sympy.Expr:
         coefficient = _number(term.coefficient, term.free)
-        rest = sympy.Mul(*map(of_factor, term.factors))
+        rest = sympy.Mul(*(of_base(f.base) ** _number(f.exponent, f.free) for f in term.factors))
         if rest.is_Add and coefficient.is_Float:  # SymPy would write the number once for each term
             return sympy.Mul(coefficient, rest, evaluate=False)
         return coefficient * rest
 
-    return sympy.Add(*map(of_term, formula.terms))
+    def of_sum(part: Sum) -> sympy.Expr:
+        return sympy.Add(*map(of_term, part.terms))
+
+    expression = of_sum(formula)
+    if not held:
+        return expression
+    with sympy.evaluate(False):
+        return expression.xreplace(held)
 
 
 def _number(value: float, free: bool) -> sympy.Expr:

@@ -59,7 +59,8 @@ def exact_form(value: float) -> sympy.Expr:
         return sympy.Integer(int(value))
     for unit in _units():
         fraction = Fraction(value / unit.value).limit_denominator(_PRODUCT_DENOMINATOR)
-        is_short = abs(fraction.numerator) <= _PRODUCT_DENOMINATOR
+        is_decimal = unit.value == 1 and fraction.denominator % 5 == 0
+        is_short = abs(fraction.numerator) <= _PRODUCT_DENOMINATOR and not is_decimal
         if is_short and abs(fraction * unit.value - value) <= _SAME * abs(value):
             return sympy.Rational(fraction.numerator, fraction.denominator) * unit.form
     return sympy.Float(value)

@@ -22,12 +22,11 @@ from kan_kernels.symbolic.snapping import MAX_CONSTANTS, Snapper
 
 _LARGEST_REWRITTEN = 70  # the size beyond which no form is readable, and SymPy is slow
 _LARGEST_FACTORED = 25  # operations; factoring takes exponential time
-_MOST_EXPANDED_SUMS = 6
-_MOST_EXPANDED_DEGREE = 9
+_MOST_EXPANDED_SUMS, _MOST_EXPANDED_DEGREE = 6, 9  # more can multiply out to hundreds of terms
 _MOST_LEADS = 4  # terms of one sum that get a turn at having the coefficient 1
 _DECIMAL = 2.0  # the size of a decimal, besides its digits, so that any nice number is shorter
-_DIGIT = 0.5
-_MINUS = 0.2
+_DIGIT = 0.5  # so that 3 beats 1.0986
+_MINUS = 0.2  # only decides between a - b and -(b - a)
 _LABEL_SLACK = 1.06  # how much worse on the labels a snapped network may be: 3% in the RMSE
 _NETWORK_ROUNDING = 32  # times the dtype's precision: what a few layers of arithmetic collect
 

@@ -20,12 +20,14 @@ _REDUNDANT = 0.001 / RIDGE  # the variance inflation of a number that others can
 _MOST_DIGITS = 10  # of a constant that somebody wrote down
 _FAILURES = 2  # snaps that the linear model wrongly allowed, before the rest are given up
 _LARGEST_EXPONENT = 12  # beyond it a power is an exponential in disguise
+_SURE = 0.25  # an exponent's leeway that admits only one whole or half number
+_NEARLY_WHOLE, _NEARER_WHOLE = 0.2, 0.35  # when rounding by force; halves are the rarer
 _COMMON_EXPONENT = 4.25  # a larger one is rounded only when it is sure
 # The most that a number's rank times a constant's relative leeway may be. A constant that is no
 # nice number then lands on one by chance about once in forty times.
 _COINCIDENCE = 0.06
 _COINCIDENCE_OF_ONE = 0.5  # a coefficient of 1 is far likelier than its rank says
-_LARGEST_DENOMINATOR = 100
+_LARGEST_DENOMINATOR = 100  # of a fraction such as 1/7, whose decimals never end
 _WHOLE_NUMBER_LEEWAY = 1e-3  # below it, a large whole number is no coincidence
 
 
@@ -37,7 +39,7 @@ class Estimate(NamedTuple):
 
 
 class Choice(NamedTuple):
-    order: float  # lower ones go first
+    order: float  # the whole part is the stage, and within a stage the best match goes first
     value: float
 
 
@@ -214,7 +216,7 @@ def _choose_shape(estimate: Estimate) -> Choice | None:
     whole = float(round(value))
     if is_redundant:
         return Choice(2, whole or math.copysign(1, value))
-    if abs(value - whole) < leeway < 0.25:
+    if abs(value - whole) < leeway < _SURE:
         return Choice(leeway, whole)
     if abs(value) > _COMMON_EXPONENT:
         return within(1, 0.0)
@@ -226,12 +228,12 @@ def _choose_any_exponent(estimate: Estimate) -> Choice | None:
     if not estimate.slot.is_exponent or not abs(value) <= _LARGEST_EXPONENT:
         return None
     distance = abs(value - round(value))
-    if distance < 0.2:
+    if distance < _NEARLY_WHOLE:
         return Choice(distance, float(round(value)))
     return Choice(
         1 + distance,
         float(round(value))
-        if distance < 0.35 or abs(value) > _COMMON_EXPONENT
+        if distance < _NEARER_WHOLE or abs(value) > _COMMON_EXPONENT
         else round(2 * value) / 2,
     )
 

@@ -140,6 +140,18 @@ def test_units_and_offsets_change_only_the_constants(scale, offset, y_scale, y_o
     np.testing.assert_allclose(restored, expected, rtol=1e-5)
 
 
+def test_a_decay_in_unix_time_is_written_from_a_nearby_origin():
+    seconds = 1.7e9 + np.arange(0.0, 600, 10)
+    y = 4.1 * np.exp(-0.0113 * (seconds - 1.7e9))
+    found = discover(seconds, y * (1 + 1e-3 * rng(0).normal(size=60)))
+    assert found.status == "empirical"
+    np.testing.assert_allclose(predicted(found, seconds), y, rtol=1e-3)
+    np.testing.assert_allclose(found.model(seconds[:, None]).detach()[:, 0], y, rtol=1e-3)
+    assert {value for value, _ in found.constants} == set(
+        map(float, found.formula.atoms(sympy.Float))
+    )
+
+
 def test_no_frequency_is_above_what_the_sampling_shows():
     days = np.arange(70.0)
     found = discover(days, 4.3 * np.sin(2.2 * days + 0.6) + 0.3 * rng(0).normal(size=70))

@@ -1,8 +1,9 @@
 """From points to a formula, in one call."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import sympy
@@ -28,9 +29,9 @@ from kan_kernels.symbolic.search.rules import OutOfTime, Rules
 from kan_kernels.symbolic.search.search import Search
 from kan_kernels.workflow.grids import lay_grids
 
-MIN_ROWS = 5
-MAX_COLUMNS = 32
-_MOST_ROWS = 4000
+MIN_ROWS = 5  # three constants, and two rows to test them
+MAX_COLUMNS = 32  # beyond it, the stocks of terms hold too few products to be of use
+_MOST_ROWS = 4000  # more would only narrow the constants, at a cost to every turn
 _LARGEST_VALUE = 1e100  # its square, and the inverse of that, must fit float64
 _SEARCH_SHARE = 0.9  # of the time; the rest is for the final choice
 MOST_TURNS = 3000  # ends a search that has no time limit, after some minutes
@@ -64,19 +65,21 @@ def discover(
         rules = Rules(functions, time_limit)
         sigma = None if table.sigma is None else table.sigma[:, output].numpy()
         data = Split(table.x, table.y[:, output, None])
-        with tqdm(
-            total=100, disable=not progress, bar_format="{bar} {elapsed}", leave=False
-        ) as bar:
-            rules.on_tick = lambda share: bar.update(int(100 * min(share, 1)) - bar.n)
-            with np.errstate(all="ignore"):
-                problem = Problem(data.x.numpy().T, data.y[:, 0].numpy(), sigma, rules)
-                found.append(_discover_one(make, problem, data, symbols))
+        bar = tqdm(total=100, disable=not progress, bar_format="{bar} {elapsed}", leave=False)
+        rules.on_tick = functools.partial(_show_progress, bar)
+        with bar, np.errstate(all="ignore"):
+            problem = Problem(data.x.numpy().T, data.y[:, 0].numpy(), sigma, rules)
+            found.append(_discover_one(make, problem, data, symbols))
         found[-1].model.feature_names = table.names
         found[-1].model.target_names = table.target_names and [table.target_names[output]]
     result = found[0] if outputs == 1 else Discoveries(found)
     if progress:
         print(result)
     return result
+
+
+def _show_progress(bar: tqdm, share: float) -> None:
+    bar.update(int(100 * min(share, 1)) - bar.n)
 
 
 def read_table(x: Data, y: Table | None, sigma: Table | float | None, seed: int) -> Rows:
@@ -134,14 +137,14 @@ def _discover_one(
     verdict = Judge(searches, _leader(searches)).verdict()
     report, is_found = Report(verdict, problem, symbols), verdict.status != "none"
     message = report.message(cut_short)
-    if not is_found and (spline := networks.fallback()) is not None:
-        model, rmse = spline.model, spline.error * networks.spread
+    model: Stack
+    if not is_found:
+        spline = networks.fallback()
+        model, rmse = cast(Stack, spline.model), spline.error * networks.spread
         message += f" The spline model has a held-out RMSE of {rmse:.2e}."
     else:
-        model, rmse = (
-            compile_formula(report.best, len(symbols), make),
-            report.rmse(verdict.best.formula),
-        )
+        model = compile_formula(report.best, len(symbols), make)
+        rmse = report.rmse(verdict.best.formula)
         kept = data.rows(bounded_rows(data.x))
         model.sample = Sample(kept.x, kept.y)
         lay_grids(model.blocks, kept.x)

@@ -19,18 +19,19 @@ from kan_kernels.symbolic.search.rules import OutOfTime, is_aliased
 from kan_kernels.symbolic.search.search import Search
 from kan_kernels.symbolic.snapping import Snapper
 
-_FINALISTS = 12
+_FINALISTS = 12  # each takes about as long as a turn
 _SNAP_SAVING = 4.0  # nats that a constant may save by turning out to be a number such as 1
 _FINAL_MARGIN = 15.0  # nats behind the best, beyond which a formula cannot win or be a rival
 _RIVAL_MARGIN = 10.0  # nats of cost: a formula further behind is needlessly long
 _RIVAL_MISFIT = 4.5  # nats of likelihood, or three standard errors: the data can tell more
 _EXACT_ROWS = 300  # exact data needs no more to settle its constants
-_RUNNERS_UP = 8
+_RUNNERS_UP = 8  # shorter formulas to show
 # Measured data is seldom free of all drift. A formula is turned down for a misfit that exceeds
 # the noise, or for one so evident that the data is likelier to be exact than measured.
 _LARGEST_MISFIT = 0.6  # of the residuals' variance
 _EVIDENT = 80.0  # nats
 _LARGEST_CHI_SQUARE = 2.0  # for each degree of freedom, as error bars are seldom right to 40%
+# A formula that reaches rounding error without standing out is a series, if it has this many:
 _SERIES_TERMS = 5  # in one sum; or
 _SERIES_CONSTANTS = 8  # in all
 
@@ -122,9 +123,8 @@ class Judge:
 
             entries = [each for each in pool.entries.values() if each is not leader.pool.best]
             chosen = sorted(entries, key=pool.cost)[: (count + 1) // 2]
-            chosen += [each for each in sorted(entries, key=hope) if each not in chosen][
-                : count // 2
-            ]
+            hopeful = [each for each in sorted(entries, key=hope) if each not in chosen]
+            chosen += hopeful[: count // 2]
             for entry in chosen:
                 if hope(entry) < hope(pool.best) + _FINAL_MARGIN:
                     yield self._restored(search, entry), entry.source

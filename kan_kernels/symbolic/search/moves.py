@@ -6,6 +6,7 @@ constants and exponents would gain. Only the best changes are then fitted.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from kan_kernels.symbolic.search.terms import Stocks, Terms
 
 # These counts give ranking and fitting about equal shares of a turn's time.
 _TERM_TRIALS, _CURVE_TRIALS = 4, 8  # fits for each formula, of stock terms and of functions
+_LOOSE_TRIALS = 2  # of the functions, also with their arguments' exponents free
 _SCANS = 3  # pairs of a place and an argument, for each way of choosing them
 _SWAPS = 4  # functions and powers whose replacement is looked for
 _FAMILIES = 2  # the best stock terms for each place
@@ -39,6 +41,7 @@ _MOST_SHIFTED = 3  # constants of a formula whose columns all get a free origin
 _BIN_ROWS = 384  # rows that the search for arguments uses; it looks for large effects only
 _BINS = 20  # four to a period, for five periods
 _CACHED_EDGES = 48  # each holds about a megabyte
+_WAVE_COLUMNS = 3  # each costs megabytes, and fast waves are rare among many columns
 _MOST_PERIODS = 200  # over a column's range, in the scan for fast waves
 
 
@@ -83,9 +86,8 @@ class Mover:
     ) -> None:
         """Fit the most promising changes; with `shorten_only`, those that add no part."""
         pool = self.pool
-        around = Neighbourhood(
-            pool.loosened(entry.formula) if loosely else entry.formula, pool.target
-        )
+        parent = pool.loosened(entry.formula) if loosely else entry.formula
+        around = Neighbourhood(parent, pool.target)
         if not math.isfinite(around.total):
             return
         cost = around.cost(ranking)
@@ -99,9 +101,9 @@ class Mover:
             changes = [c for site, u in dict.fromkeys(scans) for c in self.curves(site, u, cost)]
             changes += self.fast_waves(around, sites, cost)
             best = _best(changes, _CURVE_TRIALS)
-            trials += [
-                c._replace(loosely=loosely) for c in [*terms[:_TERM_TRIALS], *best[:2]]
-            ] + best[2 * (not loosely) :]
+            doubtful = [*terms[:_TERM_TRIALS], *best[:_LOOSE_TRIALS]]
+            trials += [change._replace(loosely=loosely) for change in doubtful]
+            trials += best if loosely else best[_LOOSE_TRIALS:]
         if self.try_out(trials, entry):
             return
         if (squared := with_completed_squares(entry.formula)) != entry.formula:
@@ -114,6 +116,7 @@ class Mover:
             pool.offer(self.shifted(entry.formula), entry.source)
 
     def vary_exponents(self, entry: Entry) -> None:
+        """Keep the formula with other powers of its brackets, for the final choice."""
         for formula in Neighbourhood(entry.formula, self.pool.target).other_exponents():
             fit = polish(self.pool.tidy(self.pool.tidy(formula)), self.pool.target, 5)
             self.pool.keep(entry_of(fit, entry.source))
@@ -131,9 +134,8 @@ class Mover:
     def reread(self, parents: list[Entry], argument: Sum, ranking: Cost) -> None:
         """Look for one function of this argument that does what a long formula patches together."""
         factors = argument.terms[0].factors
-        has_root = all(f.base in self.pool.positive for f in factors) and any(
-            abs(f.exponent) > 1 for f in factors
-        )
+        is_positive = all(f.base in self.pool.positive for f in factors)
+        has_root = is_positive and any(abs(f.exponent) > 1 for f in factors)
         exponents = (1, -1, 0.5, -0.5) if has_root else (1, -1)
         arguments = [
             ex.product(*(f._replace(exponent=f.exponent * e) for f in factors)) for e in exponents
@@ -145,13 +147,8 @@ class Mover:
             cost = around.cost(ranking)
             sites = [site for site in around.sites() if site.present is not None][:_SWAPS]
             sites += list(dict.fromkeys(site for site, _ in around.swaps()))[1:_SWAPS]
-            changes = [
-                c
-                for site in sites
-                if site.is_usable
-                for u in arguments
-                for c in self.curves(site, u, cost)
-            ]
+            scans = itertools.product((site for site in sites if site.is_usable), arguments)
+            changes = [change for scan in scans for change in self.curves(*scan, cost)]
             if self.try_out(_best(changes, _CURVE_TRIALS // 2), entry):
                 return
 
@@ -225,9 +222,8 @@ class Mover:
         if (edge := self.edge(argument)) is None:
             return []
         axes = site.refit[0]
-        plain = edge.matches(
-            edge.table, edge.quadratic(site.reach, site.wanted, axes), (False, True)
-        )
+        form = edge.quadratic(site.reach, site.wanted, axes)
+        plain = edge.matches(edge.table, form, (False, True))
         modes: dict[Mode, Matches] = dict(zip(("scaled", "affine"), plain, strict=True))
         if site.logarithmic is not None:
             form = edge.quadratic(*site.logarithmic, axes)
@@ -241,9 +237,8 @@ class Mover:
         lefts: list[float] = []
         for own, left, mode, family in sorted(options):
             # Curves that leave the very same error are one function, written in two ways.
-            if len(lefts) < _CURVES and not any(
-                math.isclose(left, each, rel_tol=_SAME_ERROR) for each in lefts
-            ):
+            is_repeat = any(math.isclose(left, each, rel_tol=_SAME_ERROR) for each in lefts)
+            if len(lefts) < _CURVES and not is_repeat:
                 curve = edge.curve(modes[mode], family)
                 changes.append(Change(own + _REPEAT * len(lefts), site, curve, mode))
                 lefts.append(left)
@@ -253,12 +248,10 @@ class Mover:
     def waves(self) -> list[tuple[int, Array, Array]]:
         """For the first columns: frequencies too high for an edge, and the waves at the rows."""
         found = []
-        for column in self.stocks.columns[:3] if "sin" in self.pool.rules.calls else ():
+        for column in self.stocks.columns[:_WAVE_COLUMNS] if "sin" in self.pool.rules.calls else ():
             values = self.pool.target.x[column, :_BIN_ROWS]
             reach = np.ptp(values) / 2 or 1.0
-            highest = min(
-                nyquist(self.pool.every_row.points.x[column]) * reach, np.pi * _MOST_PERIODS
-            )
+            highest = min(nyquist(self.pool.every_row.x[column]) * reach, np.pi * _MOST_PERIODS)
             frequencies = np.arange(MOST_TURN, highest, TURN_STEP) / reach
             if len(frequencies):
                 phases = np.outer(frequencies, values - values.mean()).astype(np.float32)

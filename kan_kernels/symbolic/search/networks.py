@@ -60,21 +60,18 @@ class Networks:
         self.best: Trained | None = None
 
     def grow(self, shape: Shape) -> Trained | None:
-        """None if the shape has too many weights for the rows, or `fit` refuses the data."""
+        """None if the shape has too many weights for the rows."""
         model = self.make([self.train.x.shape[1], *shape.hidden], _FIRST_GRID)
         if shape is not ADDITIVE and not suits_marquardt(model, len(self.train.x)):
             return None
-        try:
-            trained = self._fit(model, _FIRST_STEPS, shape.lamb, shape.restarts)
-        except ValueError:  # a column with stray values, which a formula can take and a grid cannot
-            return None
+        trained = self._fit(model, _FIRST_STEPS, shape.lamb, shape.restarts)
         if self.best and trained.error > max(_PROMISING, 3 * self.best.error):
             return trained
         if float(importance(model).features.max()) > 1e-3:  # or nothing would be left
             model = prune(model, verbose=False)
         return self._fit(refine(model, _SECOND_GRID), _LATER_STEPS)
 
-    def fallback(self) -> Trained | None:
+    def fallback(self) -> Trained:
         """The best network, on finer grids for as long as those help and time allows."""
         if self.best is None:
             self.rules.usable_share = math.inf  # there must be a model, and this one is quick
@@ -88,6 +85,7 @@ class Networks:
                     break
                 if self._fit(finer, _LATER_STEPS).error > _WORTH_REFINING * before.error:
                     break
+        assert self.best is not None
         return self.best
 
     def _fit(

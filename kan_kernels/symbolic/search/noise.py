@@ -18,14 +18,15 @@ _ARITHMETIC = 1e-13  # the relative error that computing and fitting a formula c
 _FLOAT32 = float(np.finfo(np.float32).eps)
 _FEWEST_DIGITS = 6  # a table with fewer is treated as measured: too many formulas would fit it
 _MOST_DIGITS = 13  # more are as good as float64
-_DIGIT_ROWS = 200
+_COARSEST = 1e-4  # of the labels' spread; a larger error is noise, even if rounding could cause it
+_DIGIT_ROWS = 200  # enough that all of them are not short by chance
 _SENSITIVITY = 10  # how much faster than on average y may change with x, where x is rounded
 _FLOORS = (1.0, 0.3, 0.1, 0.0)  # of the noise at small values, in units of the median value
 _SMOOTH_FUNCTIONS = (2, 6, 20, 60, 200)  # the sizes of the nested models that look for a misfit
-_REFIT_ROWS, _REFIT_CONSTANTS = 300, 4
-_MOST_ARGUMENTS = 6
+_REFIT_ROWS, _REFIT_CONSTANTS = 300, 4  # beyond both, refitting for each noise model is too slow
+_MOST_ARGUMENTS = 6  # to test along; each further test raises the chance of a false alarm
 _UNEVEN_NOISE = 4.0  # nats by which any other model must beat additive noise
-_TEST_ROWS = 2000
+_TEST_ROWS = 2000  # bounds the time and memory of a test
 SIGNIFICANT = 7.0  # nats against "only noise is left", which noise reaches less than once in 1,000
 
 
@@ -46,7 +47,9 @@ def precision_of(x: Array, y: Array) -> Precision:
     from_x = sum(_last_digit(column) / column.std() for column in varying) * _SENSITIVITY * y.std()
     step = _step(y, _digits(y) or _MOST_DIGITS)
     information = math.log1p(np.ptp(y) / step)
-    return Precision(float(relative), float(_last_digit(y) + from_x), information)
+    return Precision(
+        float(relative), float(min(_last_digit(y) + from_x, _COARSEST * y.std())), information
+    )
 
 
 def _is_float32(values: Array) -> bool:
@@ -176,14 +179,15 @@ class MisfitTest:
 
     def _frequencies(self, columns: list[int], most: int) -> Iterator[list[tuple[int, int]]]:
         others = [column for column in range(len(self.angles)) if column not in columns]
+        highest = sum(self.levels[column] - 1 for column in columns)
         for degree in range(most):
-            for each in itertools.combinations_with_replacement(columns, degree):
+            for each in itertools.combinations_with_replacement(
+                columns if degree <= highest else (), degree
+            ):
                 waves = [(column, each.count(column)) for column in dict.fromkeys(each)]
                 if all(frequency < self.levels[column] for column, frequency in waves):
                     yield waves
             yield from ([(c, degree)] for c in others if 0 < degree < self.levels[c])
-            if degree >= sum(self.levels[column] - 1 for column in columns) and not others:
-                return
 
 
 def excess_evidence(chi_square: float, spare: int) -> float:

@@ -17,7 +17,7 @@ from kan_kernels.symbolic.search.powers import typical_powers
 from kan_kernels.symbolic.search.rules import Rules
 from kan_kernels.symbolic.search.terms import Stocks
 
-_PURE_POWER = 0.1  # how much a column's exponent may vary, for its power to be divided out
+_PURE_POWER = 0.025  # how much a column's exponent may vary, for its power to be divided out
 _FIRST_DIVISION = 4  # turns before that; until then the best formula is too rough
 # The most terms to choose. A long ratio or a rare function is seldom a law, and slow to search.
 _LONG, _MEDIUM, _SHORT = 9, 7, 4
@@ -86,9 +86,8 @@ class Regressions:
         yield of(ratios.ROOT).beam_search(powers(), True, _MEDIUM)
         yield of(ratios.ROOT).beam_search(mixed(), False, _LONG)
         if not self.is_smoothed:
-            for stock, outer in itertools.product(
-                (stocks.polynomial(), stocks.short_sums()), common
-            ):
+            sums = (stocks.polynomial(), stocks.short_sums())
+            for stock, outer in itertools.product(sums, (*common, ratios.RECIPROCAL)):
                 of(outer).long_sum(stock)
             yield
         yield of(ratios.RECIPROCAL_ROOT).beam_search(mixed(), False, _MEDIUM)

@@ -1,6 +1,7 @@
 """A verdict as the user reads it: formulas in their own columns, standard errors and a message."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -21,7 +22,7 @@ from kan_kernels.symbolic.search.results import Candidate, Constant
 _PARTING = 3.0  # standard deviations of the noise by which two formulas differ visibly
 _STEPS_OUT = np.array([0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10])  # in ranges
 _PROBES = 32  # rows that are moved along each column
-_NAMED_RIVALS = 3
+_NAMED_RIVALS = 3  # in the message
 _SAME_VALUES = 0.02  # standard deviations; formulas this close far outside are one formula
 _REDUNDANT = 1e-11  # the share of a derivative that is its own, below which only rounding is
 
@@ -31,12 +32,16 @@ class Report:
         self.verdict, self.problem, self.symbols = verdict, problem, symbols
         best, rows = verdict.best, len(problem.y)
         self.variance = problem.noise or best.error * rows / (rows - best.constants)
+        self.moved = [shifted(c, origin, False) for c, origin in enumerate(problem.origins)]
         self.best = self.in_columns(best.formula)
         self.rivals: dict[sympy.Expr, str] = {}  # and where each parts from the best
         probes = list(self._probes()) if verdict.rivals and verdict.status != "none" else []
         kept = [best.formula]
         for rival in verdict.rivals if probes else ():
-            if all(self._partings(rival.formula, each, probes, _SAME_VALUES) for each in kept):
+            is_new = _form(rival.formula) not in map(_form, kept)
+            if is_new and all(
+                self._partings(rival.formula, each, probes, _SAME_VALUES) for each in kept
+            ):
                 kept.append(rival.formula)
                 places = self._partings(rival.formula, best.formula, probes, _PARTING)
                 self.rivals[self.written(rival.formula)] = " or ".join(places[:2])
@@ -46,22 +51,19 @@ class Report:
         origins = self.problem.origins
         if not origins.any():
             return formula
-        moved = [shifted(column, origin, free=False) for column, origin in enumerate(origins)]
+        moved = self.moved
 
         def merged(part: Sum) -> Sum:
-            """`(x - origin) + c` as `x + (c - origin)`."""
-            first, *rest = part.terms
-            inner = first.factors[0].base if len(first.factors) == 1 else None
-            if (
-                len(rest) != 1
-                or rest[0].factors
-                or inner not in moved
-                or first != Term(1, (Factor(inner),))
-            ):
-                return part
-            assert isinstance(inner, Sum)
-            constant = float(f"{inner.terms[-1].coefficient + rest[0].coefficient:.15g}")
-            return ex.add(Sum(inner.terms[:1]), ex.number(constant, constant % 1 != 0))
+            """`±(x - origin) + c` as `±x + d`."""
+            varying = ex.without_constant(part).terms
+            for column, bracket in enumerate(moved):
+                for sign in (1, -1):
+                    if varying == (Term(sign, (Factor(bracket),)),) and len(part.terms) == 2:
+                        constant = sum(term.coefficient for term in part.terms if not term.factors)
+                        constant = float(f"{constant - sign * origins[column]:.15g}")
+                        terms = Term(sign, (Factor(column),)), Term(constant, (), constant % 1 != 0)
+                        return Sum(terms)
+            return part
 
         def substituted(term: Term) -> Term:
             factors = []
@@ -76,7 +78,7 @@ class Report:
         return ex.map_terms(formula, substituted)
 
     def written(self, formula: Sum) -> sympy.Expr:
-        return to_sympy(self.in_columns(formula), self.symbols, final=True)
+        return to_sympy(self.in_columns(formula), self.symbols, True, self.moved)
 
     def rmse(self, formula: Sum) -> float:
         target = self.verdict.target
@@ -129,7 +131,7 @@ class Report:
 
     def message(self, time_limit: float | None) -> str:
         """`time_limit` is given if the search ran out of time."""
-        verdict, formula = self.verdict, to_sympy(self.best, self.symbols, final=True)
+        verdict, formula = self.verdict, self.written(self.verdict.best.formula)
         rmse = f"an RMSE of {self.rmse(verdict.best.formula):.2e}"
         if verdict.status == "exact":
             return f"{formula} is exact: {rmse} is rounding error."
@@ -181,6 +183,11 @@ class Report:
                         f"{self.symbols[column]} {'>' if side > 0 else '<'} {value:.12g}"
                     )
         return list(found.values())
+
+
+def _form(formula: Sum) -> str:
+    """The outline, whatever the fitted exponents are."""
+    return re.sub(r"~-?\d+", "~", ex.outline(formula))
 
 
 def _own_shares(directions: Array) -> Array:

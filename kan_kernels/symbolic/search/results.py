@@ -37,7 +37,8 @@ class Discovery(Generic[Stack]):
         variables: the symbols of the columns.
         candidates: the other formulas worth a look, the shortest first. Without a formula, the
             best attempt is among them.
-        source: the method that found the formula, or found what the local search made it from.
+        source: what the formula is, or what the local search grew it from: "mean", "power law",
+            "linear regression", "components" or "KAN".
         message: the outcome in words.
     """
 

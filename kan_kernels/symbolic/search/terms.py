@@ -16,6 +16,13 @@ Product = tuple[Factor, ...]
 
 _HIGHEST_DEGREE = 8  # of a stock's products; their number runs out first with several columns
 _MOST_PAIRS = 36  # of columns to take differences of: every pair among nine
+_ANGLE_PAIRS = 10  # of columns to take waves of: every pair among five
+_ALIKE = 10  # columns whose spreads are within this factor may well share a unit
+# How many terms of each kind a stock takes, the simplest first. Time grows in proportion, and at
+# these counts a beam search takes about as long as a turn of the local search.
+_POWERS, _PLAIN, _WITH_FUNCTION, _WITH_ANGLE = 1500, 700, 3600, 2000
+_CORRECTIONS, _FEW, _FEW_PRODUCTS, _LOGARITHMS = 900, 300, 250, 50
+_POLYNOMIAL, _SHORT_SUM = 200, 330  # a long sum must catch the right ones within half the rows
 _DOMINANT = 0.95  # a term with this share of its squares in one row would only fit that row
 
 
@@ -102,7 +109,7 @@ class Stocks:
         for first, second in self.pairs():
             ratio = self.points.x[first].std() / self.points.x[second].std()
             in_units = self.units[second] / self.units[first]
-            weight = in_units if 0.1 < in_units / ratio < 10 else ratio
+            weight = in_units if 1 / _ALIKE < in_units / ratio < _ALIKE else ratio
             other = ex.mul(ex.number(sign * weight, False), ex.variable(second))
             found.append(ex.add(ex.variable(first), other))
         return found
@@ -112,9 +119,9 @@ class Stocks:
 
     def powers(self) -> Terms:
         exponents = (1, -1, 2, -2, 3, -3, 4, *((5, 6, -4) if len(self.columns) < 3 else ()))
-        return Terms(self.monomials(exponents, 1500), self.points)
+        return Terms(self.monomials(exponents, _POWERS), self.points)
 
-    def polynomial(self, degree: int = _HIGHEST_DEGREE, most: int = 200) -> Terms:
+    def polynomial(self, degree: int = _HIGHEST_DEGREE, most: int = _POLYNOMIAL) -> Terms:
         every = self.monomials(range(1, degree + 1), most)
         return Terms((p for p in every if sum(f.exponent for f in p) <= degree), self.points)
 
@@ -123,11 +130,13 @@ class Stocks:
 
     def short_sums(self) -> Terms:
         """Few enough terms for a sum of them all: low powers, and each column's functions."""
-        return Terms([*self.monomials((1, -1, 2, -2), 330), *self.plain_functions()], self.points)
+        return Terms(
+            [*self.monomials((1, -1, 2, -2), _SHORT_SUM), *self.plain_functions()], self.points
+        )
 
     def with_functions(self) -> Terms:
         """Monomials, and their products with a function of one column or a wave of two."""
-        plain = self.monomials((1, -1, 2, -2, 0.5, -0.5, 3), 700)
+        plain = self.monomials((1, -1, 2, -2, 0.5, -0.5, 3), _PLAIN)
         columns = list(map(self.in_units, self.columns))
         singles = self.plain_functions()
         singles += [(wave._replace(exponent=2.0),) for (wave,) in self.calls(["sin"], columns)]
@@ -137,7 +146,7 @@ class Stocks:
         singles += self.calls(("sin", "cos", "exp"), squares)
         angles = [
             angle
-            for first, second in itertools.islice(itertools.combinations(columns, 2), 10)
+            for first, second in itertools.islice(itertools.combinations(columns, 2), _ANGLE_PAIRS)
             for angle in (
                 ex.mul(first, second),
                 ex.mul(ex.number(2, False), first, second),
@@ -148,10 +157,10 @@ class Stocks:
         return Terms(
             [
                 *plain,
-                *_products(plain, self.gaps(), 300),
-                *_products(plain, singles, 3600),
-                *itertools.islice((a + b for a, b in itertools.combinations(singles, 2)), 700),
-                *_products(plain, self.calls(("sin", "cos"), angles), 2000),
+                *_products(plain, self.gaps(), _FEW),
+                *_products(plain, singles, _WITH_FUNCTION),
+                *itertools.islice((a + b for a, b in itertools.combinations(singles, 2)), _PLAIN),
+                *_products(plain, self.calls(("sin", "cos"), angles), _WITH_ANGLE),
             ],
             self.points,
         )
@@ -161,9 +170,11 @@ class Stocks:
         logarithms = self.calls(["log"], map(self.in_units, self.columns))
         return Terms(
             [
-                *self.monomials((1, -1, 2, -2, 0.5, 3, 4), 900),
-                *_products(self.monomials((2, -2), 2 * len(self.columns) + 1), self.gaps(), 250),
-                *_products(self.monomials((1,), len(self.columns) + 1), logarithms, 50),
+                *self.monomials((1, -1, 2, -2, 0.5, 3, 4), _CORRECTIONS),
+                *_products(
+                    self.monomials((2, -2), 2 * len(self.columns) + 1), self.gaps(), _FEW_PRODUCTS
+                ),
+                *_products(self.monomials((1,), len(self.columns) + 1), logarithms, _LOGARITHMS),
             ],
             self.points,
         )
@@ -174,9 +185,9 @@ class Stocks:
         singles = self.monomials((1, -1), 2 * len(self.columns) + 1)
         return Terms(
             [
-                *self.monomials((1, -1, 2), 300)[1:],
+                *self.monomials((1, -1, 2), _FEW)[1:],
                 *((Factor(each),) for each in self.differences(1.0)),
-                *_products(singles, differences, 250),
+                *_products(singles, differences, _FEW_PRODUCTS),
             ],
             self.points,
         )
