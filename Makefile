@@ -4,8 +4,8 @@ BIN := .venv/bin
 SOURCES := pyproject.toml setup.py $(shell find csrc -type f)
 TORCH_TESTS := tests/drop_in tests/test_compat.py tests/test_backends.py tests/test_operators.py
 
-.PHONY: docs test-oldest-torch test-newest-torch
-.PHONY: compare bench bench-kernels test scan-triton test-oldest-triton lint
+.PHONY: compare bench bench-kernels docs lint
+.PHONY: test test-oldest-torch test-newest-torch scan-triton test-oldest-triton
 
 compare: .venv/bench.done
 	$(BIN)/python -m benchmarks.compare $(ARGS)

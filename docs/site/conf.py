@@ -17,6 +17,7 @@ project, release = "kan_kernels", kan_kernels.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ext.viewcode"]
 root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/site/*.*"]
+exclude_patterns = [".*", "build", "csrc", "tests"]
 html_theme = "furo"
 myst_heading_anchors = 3
 default_role = "code"
