@@ -15,6 +15,7 @@ from kan_kernels.layers.kan import FusedKANLayer
 from kan_kernels.layers.library import SYMBOLIC_LIB, add_symbolic
 from kan_kernels.layers.rbf import FusedRBFLayer
 from kan_kernels.layers.replace import replace_conv, replace_linear
+from kan_kernels.models.compiler import kanpiler
 from kan_kernels.models.discovery import discover
 from kan_kernels.models.fastkan import FastKAN
 from kan_kernels.models.kan import KAN
@@ -55,6 +56,7 @@ __all__ = [
     "ex_round",
     "functional",
     "interop",
+    "kanpiler",
     "plot_history",
     "replace_conv",
     "replace_linear",
