@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -16,6 +16,8 @@ from kan_kernels.layers.kan import FusedKANLayer
 
 Model = TypeVar("Model", bound=nn.Module)
 Where = str | Sequence[str] | Callable[[str, Any], bool] | None
+
+Converters = dict[type[nn.Module], Callable[..., nn.Module]]  # by the class that they replace
 
 _CONVOLUTIONS = (FusedKANConv1d, FusedKANConv2d, FusedKANConv3d)
 
@@ -41,7 +43,8 @@ def replace_linear(model: Model, where: Where = None, **options: Any) -> Model:
     """
     if isinstance(model, nn.Linear):
         raise TypeError("model is itself an nn.Linear: use FusedKANLayer.from_linear")
-    kinds = {nn.Linear: FusedKANLayer.from_linear, **dict.fromkeys(conv1d_classes(), _from_conv1d)}
+    kinds: Converters = {nn.Linear: FusedKANLayer.from_linear}
+    kinds |= dict.fromkeys(conv1d_classes(), _from_conv1d)
     _replace("replace_linear", model, where, kinds, options)
     return model
 
@@ -63,7 +66,7 @@ def replace_conv(model: Model, where: Where = None, **options: Any) -> Model:
         >>> kk.replace_conv(torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3)), grid_size=8)[0].grid_size
         8
     """
-    kinds = {each.torch_class: each.from_conv for each in _CONVOLUTIONS}
+    kinds: Converters = {each.torch_class: each.from_conv for each in _CONVOLUTIONS}
     if isinstance(model, tuple(kinds)):
         raise TypeError("model is itself a convolution: use FusedKANConv2d.from_conv, or 1d or 3d")
     _replace("replace_conv", model, where, kinds, options)
@@ -78,12 +81,12 @@ def _replace(
     caller: str,
     model: nn.Module,
     where: Where,
-    kinds: Mapping[Any, Callable[..., nn.Module]],  # each class of layer, and its converter
+    kinds: Converters,
     options: dict[str, Any],
 ) -> None:
     names: dict[nn.Module, list[str]] = defaultdict(list)  # one layer may stand in several places
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, tuple(kinds)):
+        if issubclass(type(module), tuple(kinds)):
             names[module].append(name)
     owners: dict[nn.Parameter, list[str]] = defaultdict(list)
     for name, module in model.named_modules():
