@@ -43,7 +43,7 @@ _MODEL = {
 }
 _OPTIONS = {
     "use noise_scale and scale_base_sigma": "noise_scale_base",
-    "call model.plot().savefig(path) from a function in metrics=": (
+    "call model.plot().savefig(path) from a metric, which then returns any number": (
         "save_fig save_fig_freq img_folder in_vars out_vars beta"
     ),
     "use kk.solve, or a loop of your own with kk.LBFGS": "pred_fn",
