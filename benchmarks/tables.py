@@ -47,6 +47,20 @@ def layers(results: Rows) -> str:
     return table(header, lines)
 
 
+def convolutions(results: Rows) -> str:
+    peers = [name for name in results[0]["ms"] if name not in (OURS, "nn.Conv2d")]
+    lines = [
+        [row["case"].strip("()"), row["ms"][OURS]]
+        + [row["ms"][name] / row["ms"][OURS] for name in peers]
+        + [row["ms"][OURS] / row["ms"]["nn.Conv2d"]]
+        + [_both([OURS, "nn.Conv2d", row["best_peer"]], row["peak_megabytes"].get)]
+        for row in results
+    ]
+    memory = "peak MB, ours / nn.Conv2d / best peer"
+    speedups = [f"over {name}" for name in peers]
+    return table(["case", "ours, ms", *speedups, "ours / nn.Conv2d", memory], lines)
+
+
 def compare(results: Rows) -> str:
     tasks = list(dict.fromkeys(row["task"] for row in results))
     groups: dict[tuple[str, str], Rows] = defaultdict(list)
@@ -115,7 +129,10 @@ def equations(results: Rows) -> str:
 
 def render(page: str) -> str:
     """Each `<!-- KIND: FILE -->` is followed by that kind of table, made from that file."""
-    kinds = {kind.__name__: kind for kind in (layers, compare, sweep, growth, limits, equations)}
+    kinds = {
+        kind.__name__: kind
+        for kind in (layers, convolutions, compare, sweep, growth, limits, equations)
+    }
 
     def filled(match: re.Match[str]) -> str:
         results = json.loads((RESULTS / match[2]).read_text())["results"]
