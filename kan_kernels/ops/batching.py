@@ -1,4 +1,8 @@
-"""`vmap` rules: one larger call where only rows vary, otherwise one call per mapped entry."""
+"""`vmap` rules: one larger call where only rows vary, otherwise one call per mapped entry.
+
+A backward kernel sums the weights' gradients over all rows. Where each entry needs its own, as in
+`vmap(grad(...))`, the op's `sample_gradients` makes them all at once.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,10 +31,20 @@ def backward(call: AnyCall, size: int, tensors: Tensors, dims: Dims) -> Tensors:
     """`tensors` holds the output's gradient, then what the forward pass saved."""
     op, needs = call.op, call.needs
     has_rows = [not op.row_inputs < place <= len(needs) for place in range(len(tensors))]
-    if not op.sums_rows and not any(needs[op.row_inputs :]) and _only_rows_vary(dims, has_rows):
+    if not op.sums_rows and _only_rows_vary(dims, has_rows):
         (grad, *saved), rows = _fold(size, tensors, dims, has_rows)
-        found = op.gradients(call, needs, grad, saved)
-        return [None if value is None else value.unflatten(0, (size, rows)) for value in found]
+        assert grad is not None
+        by_rows, by_weights = needs[: op.row_inputs], needs[op.row_inputs :]
+        found: Tensors | None = [None] * len(needs)
+        if any(by_weights):
+            found = op.sample_gradients(call, size, grad, saved) if size * rows else None
+        if found is not None:
+            if any(by_rows):
+                wanted = op.make_needs((*by_rows, *(False for _ in by_weights)))
+                whole = op.gradients(call, wanted, grad, saved)[: op.row_inputs]
+                parts = [None if g is None else g.unflatten(0, (size, rows)) for g in whole]
+                found = [*parts, *found[op.row_inputs :]]
+            return found
     entries = (_entry(tensors, dims, index) for index in range(size))
     columns: Any = zip(
         *(op.gradients(call, needs, grad, rest) for grad, *rest in entries), strict=True

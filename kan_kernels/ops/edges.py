@@ -22,11 +22,15 @@ from kan_kernels.backends.interface import (
 from kan_kernels.backends.reference import edges as reference_edges
 from kan_kernels.backends.reference import piecewise
 from kan_kernels.backends.tracing import is_exporting_onnx
+from kan_kernels.bases.activation import base_activation
 from kan_kernels.bases.options import EdgeOptions
 from kan_kernels.bases.registry import FUSED_BASES
+from kan_kernels.ops.basis import basis
 from kan_kernels.ops.checks import check_edges, check_tensor
 from kan_kernels.ops.fused_op import FusedOp
 from kan_kernels.ops.interface import Call, Layout, add
+
+_MOST_SAMPLE_ROWS = 64  # a sample with more rows repays a kernel call, which needs no dense basis
 
 Gradients = EdgeFields[Tensor | None]  # or directions
 OptionsT = TypeVar("OptionsT", EdgeOptions, ConvOptions)
@@ -133,6 +137,44 @@ class EdgesOp(EdgeRules[EdgeOptions]):
     def multiply_adds(self, options: EdgeOptions, inputs: Tensors) -> int:
         z = EdgeInputs._make(inputs)
         return edge_multiply_adds(options, z.x.numel(), z.coefficients, z.base_weight)
+
+    def sample_gradients(
+        self, call: Call[EdgeOptions], samples: int, grad: Tensor, saved: Tensors
+    ) -> Tensors | None:
+        """The outer product of a sample's basis values and its output's gradient."""
+        self.check_backward(call.options, call.needs, grad, saved)
+        z, wanted = EdgeInputs._make(saved), EdgeFields._make(call.needs)
+        rows, dtype = len(grad) // samples, z.knots.dtype
+        if rows > _MOST_SAMPLE_ROWS:
+            return None
+        x, grad = z.x.to(dtype), grad.to(dtype).unflatten(0, (samples, rows))
+        scale = None if z.scale is None else z.scale.to(dtype).unsqueeze(1)
+
+        def by_sample(values: Tensor) -> Tensor:
+            """`(batch, in, n) -> (samples, in, n, rows)`, times the factor."""
+            values = values if z.factor is None else values * z.factor.unsqueeze(2)
+            return values.unflatten(0, (samples, rows)).permute(0, 2, 3, 1)
+
+        found = NO_EDGE_GRADIENTS
+        if wanted.coefficients or wanted.scale:
+            values = basis(call.backend, call.options, x, z.knots)
+            if wanted.scale:
+                splines = torch.einsum(
+                    "sicr,ico->siro", by_sample(values), z.coefficients.to(dtype)
+                )
+                by_scale = splines * grad.unsqueeze(1)
+                found = found._replace(scale=by_scale.sum(2) if rows > 1 else by_scale.squeeze(2))
+            if wanted.coefficients:
+                # This is by far the largest tensor, so the scale goes into a factor of it.
+                reaching = grad.unsqueeze(1) if scale is None else grad.unsqueeze(1) * scale
+                product = torch.matmul if rows > 1 else torch.mul
+                found = found._replace(coefficients=product(by_sample(values), reaching))
+        if wanted.base_weight:
+            values = by_sample(base_activation(call.options, x).unsqueeze(2)).squeeze(2)
+            found = found._replace(base_weight=values @ grad if rows > 1 else values * grad)
+        if wanted.bias:
+            found = found._replace(bias=grad.sum(1))
+        return [None if each is None else each.to(z.coefficients.dtype) for each in found]
 
 
 class _Terms(NamedTuple):

@@ -70,6 +70,15 @@ class Op(ABC, Generic[OptionsT]):
     ) -> Tensors:
         """The gradient of `grad · J(z) ż` by each needed input."""
 
+    def sample_gradients(
+        self, call: "Call[OptionsT]", samples: int, grad: Tensor, saved: Tensors
+    ) -> Tensors | None:
+        """Each needed weight's gradient for each of so many equal runs of rows, along a new axis.
+
+        The other inputs get None. The result is None if one kernel call for each run is better.
+        """
+        return None
+
     @abstractmethod
     def run_forward(self, backend: str, options: OptionsT, inputs: Tensors) -> Tensor:
         """Check the arguments and run the forward kernel, unseen by autograd."""

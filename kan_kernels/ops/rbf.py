@@ -76,6 +76,29 @@ class RbfOp(FusedOp[RbfOptions]):
         by_x = torch.cat(by_rows) if len(by_rows) > 1 else next(iter(by_rows), None)
         return like_inputs((by_x, *by_weights), inputs)
 
+    def sample_gradients(
+        self, call: Call[RbfOptions], samples: int, grad: Tensor, saved: Tensors
+    ) -> Tensors | None:
+        """Only for samples of one row, whose differences are no larger than the result."""
+        if len(grad) != samples:
+            return None
+        self.check_backward(call.options, call.needs, grad, saved)
+        inputs = widened(saved[:-1])
+        y = self(call.backend, call.options, *inputs)  # the saved output has no graph
+        (x, centres, log_sigmas), wanted = RbfInputs._make(inputs), RbfFields._make(call.needs)
+        differences = x.unsqueeze(1) - centres
+        precisions = torch.exp(-log_sigmas).view(len(centres), -1)
+        # d = Σ_i p (x - c)² falls as a centre comes closer, and as a width grows.
+        pulls = (grad * profile_slope(call.options, y)).unsqueeze(2) * (-2 * precisions)
+        by_centres, by_log_sigmas = pulls * differences, None
+        if wanted.log_sigmas and log_sigmas.dim() == 1:
+            by_log_sigmas = torch.einsum("sci,sci->sc", by_centres, differences) / 2
+        elif wanted.log_sigmas:
+            by_log_sigmas = by_centres * differences / 2
+        return like_inputs(
+            (None, by_centres if wanted.centres else None, by_log_sigmas), saved[:-1]
+        )
+
     def _hvp_along_x(
         self,
         call: Call[RbfOptions],

@@ -62,6 +62,23 @@ class RbfReadoutOp(FusedOp[RbfOptions]):
             found = found + rbf(call.backend, call.options, *layer) @ dweight.T
         return (found if dbias is None else found + dbias).to(dtype)
 
+    def sample_gradients(
+        self, call: Call[RbfOptions], samples: int, grad: Tensor, saved: Tensors
+    ) -> Tensors | None:
+        if len(grad) != samples:
+            return None
+        self.check_backward(call.options, call.needs, grad, saved)
+        layer, weight, _ = _Inputs.of(widened(saved))
+        _, *layer_needs, needs_weight, needs_bias = call.needs
+        values, grad = rbf(call.backend, call.options, *layer), grad.to(weight.dtype)
+        by_layer: Tensors | None = None
+        if any(layer_needs):
+            of_layer = Call(rbf, call.backend, call.options, (False, *layer_needs))
+            by_layer = rbf.sample_gradients(of_layer, samples, grad @ weight, (*layer, values))
+        by_weight = grad.unsqueeze(2) * values.unsqueeze(1) if needs_weight else None
+        found = (*(by_layer or [None] * 3), by_weight, grad.clone() if needs_bias else None)
+        return like_inputs(found, saved)
+
     def run_forward(self, backend: str, options: RbfOptions, inputs: Tensors) -> Tensor:
         y = self.check(options, inputs).new_empty(self.output_layout(options, inputs).shape)
         layer, weight, bias = _Inputs.of(widened(inputs))

@@ -69,6 +69,15 @@ FUSED = {
     "ensemble": lambda f, p, x: func.vmap(f, (0, None))(scaled(p, (1, 0.5)), x),
     "grad": lambda f, p, x: func.grad(scalar(f), (0, 1))(p, x),
     "per-sample grad": lambda f, p, x: func.vmap(func.grad(scalar(f)), (None, 0))(p, x),
+    "per-sample grad of rows": lambda f, p, x: func.vmap(func.grad(scalar(f), (0, 1)), (None, 0))(
+        p, torch.stack([x, x / 2])
+    ),
+    "per-sample grad of slopes": lambda f, p, x: func.vmap(
+        func.grad(scalar(func.hessian(scalar(f), 1))), (None, 0)
+    )(p, x),
+    "grad of per-sample grad": lambda f, p, x: func.grad(
+        lambda p: sum(g.square().sum() for g in FUSED["per-sample grad"](f, p, x).values())
+    )(p),
     "late vjp": lambda f, p, x: func.vjp(f, p, x)[1](f(p, x)),
     "jacrev": lambda f, p, x: func.jacrev(f, (0, 1))(p, x),
     "jacfwd": lambda f, p, x: func.jacfwd(f, (0, 1))(p, x[0]),
