@@ -39,11 +39,13 @@ class Prior(Protocol[Vector]):
 class System(Protocol[Vector]):
     """The Gauss-Newton model of the loss around one point."""
 
-    def add_prior(self, prior: Prior[Vector], x: Vector) -> None:
-        """Include the prior in the model around x."""
-
     def solve(self, damping: Numbers) -> tuple[Vector, Numbers] | None:
         """The damped step and the gain that it predicts, or None if it needs more damping."""
+
+
+class SystemWithPrior(System[Vector], Protocol):
+    def add_prior(self, prior: Prior[Vector], x: Vector) -> None:
+        """Include the prior in the model around x."""
 
 
 @dataclass(slots=True)
@@ -65,7 +67,6 @@ def least_squares(
     tolerance: float = 1e-10,
     goal: float = 0.0,
     damping: Numbers = 1e-3,
-    ladder: Array | None = None,
     start_loss: Numbers | None = None,
 ) -> Solution[Vector]:
     """Minimise a sum of squares, or a batch of independent ones.
@@ -77,14 +78,12 @@ def least_squares(
         loss: the sum of squared residuals, from `(..., n)` to `(...)`.
         linearise: builds a `System` from the Jacobian and the residuals at a point.
         start: `(n,)`, or `(..., n)` in NumPy for a batch.
-        prior: a quadratic penalty to add to the loss.
+        prior: a quadratic penalty to add to the loss; the system must have `add_prior`.
         callback: gets the solution after each step, and stops the search by returning True.
         steps: the most times to call `linearise`.
         tolerance: stop once two steps in a row gain less than this share of the loss.
         goal: stop at this loss.
         damping: the first step's damping, relative to the system's own scale.
-        ladder: rising multiples of the damping to try at once, in NumPy. `loss` then gets them
-            along a new first axis, which pays where a call costs more than its arithmetic.
         start_loss: `loss(start)`, if it is known.
 
     Example:
@@ -109,8 +108,8 @@ def least_squares(
         while best.steps < steps and active.any():
             system = linearise(best.x)
             if prior is not None:
-                system.add_prior(prior, best.x)
-            before, best = best.loss, _step(objective, system, best, active, ladder)
+                cast("SystemWithPrior[Vector]", system).add_prior(prior, best.x)
+            before, best = best.loss, _step(objective, system, best, active)
             del system  # or two large matrices would be alive at once
             gain = before - best.loss
             # In a batch, a problem that failed has only raised its damping, and tries again.
@@ -127,28 +126,22 @@ def _step(
     system: System[Vector],
     best: Solution[Vector],
     active: NDArray[np.bool_],
-    ladder: Array | None,
 ) -> Solution[Vector]:
     """Raise the damping until some problem's loss falls, or none can."""
     x, value, damping, count = best.x, best.loss, best.damping, best.steps
-    growth = _FIRST_GROWTH * (1 if ladder is None else ladder[-1] / ladder[0])
+    growth = _FIRST_GROWTH
     while (active & (damping <= MAX_DAMPING)).any():
-        tried = damping if ladder is None else np.multiply.outer(ladder, damping)
         raised, growth = damping * growth, 2 * growth
-        if (found := system.solve(tried)) is None:
+        if (found := system.solve(damping)) is None:
             damping = raised
             continue
         trial, predicted = x + found[0], found[1]
         reached = np.fmin(objective(trial), np.inf)
-        if ladder is not None:
-            rung = (reached.argmin(0), *np.indices(np.shape(value), sparse=True))
-            trial, reached = trial[rung], reached[rung]
-            tried, predicted = cast(Array, tried)[rung], cast(Array, predicted)[rung]
         better = active & (reached < value)
         # Nielsen's rule: the better the model predicted the gain, the less damping it needs.
         agreement = np.fmin((value - reached) / abs(predicted), 1)
         decay = np.maximum(1 - (2 * agreement - 1) ** 3, _FASTEST_DECAY)
-        lowered = np.maximum(tried * decay, _MIN_DAMPING)
+        lowered = np.maximum(damping * decay, _MIN_DAMPING)
         if better.all():
             return Solution(trial, reached, lowered, count + 1)
         raised = np.where(abs(predicted) <= _ROUNDING * value, np.inf, raised)

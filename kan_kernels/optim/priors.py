@@ -1,16 +1,22 @@
 """Gaussian priors for `least_squares`. Each covers one span of the unknowns, in equal blocks."""
 
+import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from kan_kernels.optim.least_squares import Prior
+from kan_kernels.optim.systems import NormalEquations, cholesky_solve
 
 _STRENGTHS = (1e-22, 1e8)  # the limits, against a data term near 1 / features
 _POOLING = 1.0  # how many observations the mean of all blocks counts for, in one block's estimate
 _LARGEST_RISE = 30.0  # of a strength in one update; it may fall by the cube of this
 _NOTABLE_CHANGE = 0.1  # of a strength's logarithm
+_SCAN_STEP = 100.0  # between the strengths that are tried; the evidence rule goes on from there
+_MOST_SCAN_STEPS = 16  # from one limit to the other
+_CLEAR_EVIDENCE = 1.0  # twice the log of the odds by which a stronger prior must win
+_RESOLVED = 1e-10  # the least share of a loss that subtracting a step's gain can leave
 
 
 class BlockPrior:
@@ -97,6 +103,44 @@ class PriorSum:
     def add_to(self, matrix: Tensor) -> None:
         for prior in self.priors:
             prior.add_to(matrix)
+
+
+def raise_strengths(
+    priors: list[EvidencePrior],
+    part: int,
+    system: NormalEquations,
+    x: Tensor,
+    loss: float,
+    observations: float,
+    ridge: float,
+) -> None:
+    """Multiply one part's strengths by the factor that gives the data the highest evidence.
+
+    The evidence rule only climbs to the nearest maximum. With about as many unknowns as rows, a
+    weak start leads it to one that passes through every row and sees no noise at all. `system`
+    and `loss` are the data's at x, without any prior.
+    """
+    starts, total = [prior.strengths for prior in priors], PriorSum(priors)
+    best, chosen = math.inf, starts
+    for power in range(_MOST_SCAN_STEPS):
+        for prior, start in zip(priors, starts, strict=True):
+            prior.strengths = start.clone()
+            prior.strengths[:, part] = (start[:, part] * _SCAN_STEP**power).clamp(*_STRENGTHS)
+        trial = NormalEquations(system.matrix.clone(), system.gradient, system.metric)
+        trial.add_prior(total, x)
+        if (factor := trial.factor(ridge)) is not None:
+            before = loss + total.penalty(x)
+            after = before - float(trial.gradient @ cholesky_solve(factor, trial.gradient))
+            volumes = sum(float((p.strengths.log() @ p.parts.sum(0)).sum()) for p in priors)
+            # Minus twice the log evidence, with the noise's variance at its best value.
+            cost = observations * math.log(max(after, _RESOLVED * before) + 1e-300)
+            cost += 2 * float(factor.diagonal().log().sum()) - volumes
+            if cost < best - _CLEAR_EVIDENCE:
+                best, chosen = cost, [prior.strengths for prior in priors]
+        if all((prior.strengths[:, part] >= _STRENGTHS[1]).all() for prior in priors):
+            break
+    for prior, strengths in zip(priors, chosen, strict=True):
+        prior.strengths = strengths
 
 
 def diagonal_blocks(matrix: Tensor, span: slice, count: int) -> Tensor:

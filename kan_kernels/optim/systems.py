@@ -30,7 +30,6 @@ class SmallSystem:
         self.gradient += prior.product(x)
 
     def solve(self, damping: Numbers) -> tuple[Array, Array] | None:
-        """`damping` is `(...)`, or has further axes in front; each gives a step of its own."""
         try:
             curvatures, axes, slopes = self._spectrum = self._spectrum or self._decompose()
         except np.linalg.LinAlgError:
@@ -91,8 +90,8 @@ def add_gram(matrix: Tensor, vectors: Tensor) -> None:
         matrix[start:end, :end].addmm_(vectors[start:end], vectors[:end].T)
 
 
-def cholesky_solve(factor: Tensor, vector: Tensor) -> Tensor:
-    """As `torch.cholesky_solve`, which would copy the factor first."""
-    half = torch.linalg.solve_triangular(factor, vector[:, None], upper=False)
+def cholesky_solve(factor: Tensor, right: Tensor) -> Tensor:
+    """As `torch.cholesky_solve`, which would copy the factor first. `right` may be a vector."""
+    half = torch.linalg.solve_triangular(factor, right.reshape(len(right), -1), upper=False)
     solution: Tensor = torch.linalg.solve_triangular(factor.mT, half, upper=True)
-    return solution[:, 0]
+    return solution.reshape(right.shape)

@@ -166,13 +166,12 @@ def _train(
         if plan.opt != "LM":
             return steps_with_early_stopping(descent, loss, plan)
         problem = Problem(
-            Split(stack.used_columns(train.x).double(), loss.dense_labels(train.y)),
+            Split(stack.used_columns(train.x).double(), loss.dense_labels(train.y), train.weights),
             loss.kind == "classes",
             loss.scale,
             settings.sparsity,
             settings.update_grid,
             settings.smooth,
-            weights=train.weights,
             callback=settings.callback,
         )
         restarts = settings.restarts if is_new else 0

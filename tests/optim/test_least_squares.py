@@ -9,7 +9,6 @@ from kan_kernels.optim.least_squares import MAX_DAMPING, least_squares
 from kan_kernels.optim.systems import NormalEquations, SmallSystem
 
 T = np.linspace(0, 3, 40)
-LADDER = np.array([1e-3, 1.0, 1e3])
 
 
 def decay(y):
@@ -30,14 +29,13 @@ def noisy(seed):
     return rng.uniform(1, 5) * np.exp(-rng.uniform(0.5, 3) * T) + 0.05 * rng.normal(size=len(T))
 
 
-@pytest.mark.parametrize("ladder", [None, LADDER])
-def test_one_problem_and_a_batch_reach_scipys_minimum(ladder):
+def test_one_problem_and_a_batch_reach_scipys_minimum():
     ys = np.stack([noisy(seed) for seed in range(6)])
-    batch = least_squares(*decay(ys.reshape(2, 3, -1))[1:], np.ones((2, 3, 3)), ladder=ladder)
+    batch = least_squares(*decay(ys.reshape(2, 3, -1))[1:], np.ones((2, 3, 3)))
     for y, together in zip(ys, batch.x.reshape(6, 3), strict=True):
         residuals, loss, linearise = decay(y)
         expected = scipy.optimize.least_squares(residuals, np.ones(3), xtol=1e-14, ftol=1e-14).x
-        alone = least_squares(loss, linearise, np.ones(3), ladder=ladder)
+        alone = least_squares(loss, linearise, np.ones(3))
         np.testing.assert_allclose(alone.x, expected, atol=1e-6)
         np.testing.assert_allclose(together, expected, atol=1e-6)
         assert alone.loss == pytest.approx(loss(alone.x))

@@ -14,6 +14,9 @@ from kan_kernels.data.sampling import bounded_rows
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.workflow.sparsity import Sparsity
 
+_NEIGHBOUR_PAIRS = 256  # they give the noise to about a tenth
+_NEIGHBOUR_CANDIDATES = 4096  # with the pairs, 8 MB of distances
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -25,14 +28,13 @@ class Problem:
     sparsity: Sparsity
     move_grids: bool
     smooth: bool
-    weights: Tensor | None = None  # of each row; only their ratios matter
     callback: Callable[[], None] | None = None  # runs before every step, and may raise
 
     @cached_property
     def shares(self) -> Tensor:
         """`(rows,)`: each row's share of the loss."""
-        y = self.data.y
-        weights = y.new_ones(len(y)) if self.weights is None else self.weights.to(y)
+        y, weights = self.data.y, self.data.weights
+        weights = y.new_ones(len(y)) if weights is None else weights.to(y)
         return weights / weights.sum()
 
     @cached_property
@@ -48,7 +50,28 @@ class Problem:
         """The problem on at most `limit` of the rows that count."""
         rows = self.shares.nonzero()[:, 0]
         rows = rows[bounded_rows(self.data.x[rows], limit)]
-        return replace(self, data=self.data.rows(rows), weights=self.shares[rows])
+        return replace(self, data=self.data.rows(rows))
+
+    def noise_share(self, output: Tensor) -> float:
+        """About how much of the squared error is noise, and not a pattern that the fit misses.
+
+        Noise differs between neighbouring rows as much as between any two, and a pattern does not.
+        """
+        pairs, errors = self._neighbours, (output - self.data.y) / self.scale
+        first, second = errors[pairs]
+        return float(((first - second).square().sum() / errors[pairs].square().sum()).nan_to_num(1))
+
+    @cached_property
+    def _neighbours(self) -> Tensor:
+        """`(2, pairs)`: some rows, and for each the nearest row with other inputs."""
+        rows = self.shares.nonzero()[:, 0]
+        rows = rows[bounded_rows(self.data.x[rows], _NEIGHBOUR_CANDIDATES)]
+        x = self.data.x[rows]
+        x = ((x - x.mean(0)) / x.std(0, correction=0)).nan_to_num(0, 0, 0)
+        anchors = slice(None, None, math.ceil(len(rows) / _NEIGHBOUR_PAIRS))
+        distances = torch.cdist(x[anchors], x, compute_mode="donot_use_mm_for_euclid_dist")
+        nearest = distances.where(distances > 0, math.inf).argmin(1)
+        return torch.stack([rows[anchors], rows[nearest]])
 
     def loss(self, output: Tensor) -> float:
         if self.classes:

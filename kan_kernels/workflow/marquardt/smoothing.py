@@ -15,7 +15,7 @@ from kan_kernels.optim.priors import EvidencePrior
 from kan_kernels.workflow.grids import greville_points
 from kan_kernels.workflow.marquardt.jacobian import SplineWeights
 
-PARTS = _SLOPE, _POLYNOMIAL, _JUMPS = range(3)
+PARTS = SLOPE, POLYNOMIAL, JUMPS = range(3)
 # From this many intervals the jumps themselves vary smoothly, so their changes are penalised.
 # That carries a curve further into the stretches where rows are scarce.
 _FINE_GRID = 30
@@ -28,11 +28,11 @@ def smoothing_prior(weights: SplineWeights, span: slice, strengths: Tensor) -> E
     extra = int(size >= _FINE_GRID)
     polynomials = _polynomials(greville_points(splines), degree + extra)
     measures = torch.cat([polynomials, _jumps(weights, differenced=bool(extra))], 1)
-    parts = [_SLOPE] + [_POLYNOMIAL] * (degree + extra - 1) + [_JUMPS] * (size - extra - 1)
+    parts = [SLOPE] + [POLYNOMIAL] * (degree + extra - 1) + [JUMPS] * (size - extra - 1)
     if weights.base is not None:
         measures = F.pad(measures, (0, 1, 0, 1))
         measures[:, -1, -1] = 1
-        parts.append(_POLYNOMIAL)
+        parts.append(POLYNOMIAL)
     one_hot = F.one_hot(torch.tensor(parts), len(PARTS)).to(measures)
     return EvidencePrior(span, measures[weights.sources], one_hot, strengths)
 

@@ -1,6 +1,7 @@
 """Random starts, compared by successive halving, which find an untrained model a good basin."""
 
 import itertools
+import sys
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,11 +9,10 @@ import torch
 from torch import Tensor
 
 from kan_kernels.layers.block import KANBlock
-from kan_kernels.layers.kan import FusedKANLayer
-from kan_kernels.layers.knots import subdivided_knots
-from kan_kernels.workflow.grids import greville_points, lay_grid, standardise_inputs
+from kan_kernels.workflow.grids import standardise_inputs
 from kan_kernels.workflow.marquardt.problem import Problem, free_edges, weight_count, working_copy
 from kan_kernels.workflow.marquardt.trainer import Trainer
+from kan_kernels.workflow.random_curves import draw_curves
 
 _START_GRID = 5  # fine enough to tell a good basin from a bad one
 _START_ROWS = 400  # likewise, unless the weights need more
@@ -29,6 +29,7 @@ class _Style(NamedTuple):
     output_size: float
     damping: float
     additive_first: bool = False  # fit the first layer alone, through straight later ones
+    wiggle: float = 0.0  # the size of random coefficients that are added to the first layer
 
 
 _STYLES = (
@@ -37,6 +38,15 @@ _STYLES = (
     _Style(1, 0.0, 1.0, 1.0, 0.3),
     _Style(1, 0.3, 0.3, 0.1, 0.1),
 )
+# For a function that oscillates faster than smooth starts on coarse grids can follow. Folded hidden
+# nodes let a coarse network oscillate, and a fine one sees the waves if it starts on its own grids.
+_WAVY_STYLES = (
+    _Style(sys.maxsize, 0.3, 0.0, 0.1, 0.01, wiggle=3.0),
+    _Style(sys.maxsize, 0.3, 0.3, 0.1, 0.1),
+    _Style(sys.maxsize, 0.3, 0.0, 0.1, 0.01, wiggle=3.0),
+)
+_WAVY_STEPS = 30  # they have no coarse fit to go on from
+_POOR_LOSS = 1e-3  # of the labels' variance; a fit that leaves a pattern this large tries them
 
 
 def best_start(
@@ -48,9 +58,24 @@ def best_start(
 ) -> Trainer:
     """The best of several random starts, carried to the blocks' grids and to all rows."""
     goals = [block.splines.grid_size for block in blocks]
-    return refine_gradually(
-        successive_halving(blocks, problem, count, generator, free), problem, goals
-    )
+    best = successive_halving(blocks, problem, count, generator, free)
+    best = refine_gradually(best, problem, goals)
+    if count is not None or len(blocks) == 1 or problem.sparsity.lamb:
+        return best
+    if not (_misses_much(best) and _misses_much(best.run(_STEPS_PER_GRID))):
+        return best
+    few = problem.subset(max(_START_ROWS, 4 * weight_count(blocks)))
+    for style in _WAVY_STYLES:
+        rival = random_start(blocks, few, style, generator, free).run(_WAVY_STEPS)
+        rival = finer(rival, problem, goals).run(1)
+        best = min(best, rival, key=lambda trainer: trainer.gcv_score)
+        if not _misses_much(best):
+            break
+    return best
+
+
+def _misses_much(trainer: Trainer) -> bool:
+    return trainer.loss > _POOR_LOSS and trainer.noise_share < 1
 
 
 def successive_halving(
@@ -105,41 +130,25 @@ def random_start(
     free = free or free_edges(blocks)
     x = problem.data.x
     for level, (block, edges) in enumerate(zip(blocks, free, strict=True)):
-        splines = block.splines
-        if splines.coefficients.requires_grad:
-            _resize(splines, min(splines.grid_size, style.grid))
+        if block.trains_splines:
             if level:
                 standardise_inputs(block, x, move_knots=False)
-            lay_grid(block, x, level)
-            places = (greville_points(splines) - block.normalise(x).mean(0)[:, None])[..., None]
-            shape = (2, block.in_features, 1, block.sum_count)
-            slope, bend = torch.randn(shape, generator=generator, dtype=torch.float64).to(places)
-            bend *= style.later_bend if level else style.first_bend
-            fan_in = edges.sum(0).clamp(min=1)
-            curves = (slope * places + bend * (places.square() - 1)) / fan_in.sqrt()
-            plain = block.plain_count
-            curves[..., :plain] *= style.output_size if level == len(blocks) - 1 else 1
-            curves[..., plain:] = 0.5 * curves[..., plain:] + 0.7 / fan_in[plain:]
-            splines.coefficients.copy_(curves * edges[:, None])
-            splines.spline_scale.fill_(1)
-            if splines.base_weight is not None:
-                splines.base_weight.zero_()
+            draw_curves(
+                block, x, level, edges, generator,
+                grid_size=min(block.splines.grid_size, style.grid),
+                bend=style.later_bend if level else style.first_bend,
+                size=style.output_size if level == len(blocks) - 1 else 1,
+            )  # fmt: skip
+            if style.wiggle and not level:
+                weights = block.splines.coefficients
+                draws = torch.randn(weights.shape, generator=generator, device="cpu").to(weights)
+                weights.add_(draws * edges[:, None], alpha=style.wiggle)
         x = block(x)
     if style.additive_first and len(blocks) > 1:
         only_first = [free[0], *(torch.zeros_like(edges) for edges in free[1:])]
         additive = Trainer(blocks, replace(problem, move_grids=False), 1e-3, only_first)
         blocks = additive.run(1).blocks
     return Trainer(blocks, problem, style.damping, free)
-
-
-def _resize(splines: FusedKANLayer, grid_size: int) -> None:
-    """Change the number of intervals, and leave the coefficients unset."""
-    degree = splines.spline_order
-    splines.knots = subdivided_knots(splines.knots, grid_size, degree, keep_margins=False)
-    splines.coefficients.data = splines.coefficients.new_empty(
-        splines.in_features, grid_size + degree, splines.out_features
-    )
-    splines.grid_size = grid_size
 
 
 def finer(trainer: Trainer, problem: Problem, sizes: list[int]) -> Trainer:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.optim.least_squares import MAX_DAMPING, least_squares
-from kan_kernels.optim.priors import BlockPrior, EvidencePrior, PriorSum
+from kan_kernels.optim.priors import BlockPrior, EvidencePrior, PriorSum, raise_strengths
 from kan_kernels.optim.systems import NormalEquations
 from kan_kernels.workflow.grids import update_grids
 from kan_kernels.workflow.marquardt.gauge import Gauge
@@ -18,7 +18,7 @@ from kan_kernels.workflow.marquardt.jacobian import (
     forward_pass,
 )
 from kan_kernels.workflow.marquardt.problem import Problem, free_edges
-from kan_kernels.workflow.marquardt.smoothing import PARTS, smoothing_prior
+from kan_kernels.workflow.marquardt.smoothing import JUMPS, PARTS, POLYNOMIAL, smoothing_prior
 
 _DEAD = 1e-4  # under the sparsity penalty, an edge with a lower score never comes back
 _EVIDENCE_EVERY = 3  # steps; an update inverts the matrix, which costs about as much as a step
@@ -28,6 +28,9 @@ _MIN_DAMPING = 1e-18  # far below the matrix's rounding error
 _EXACT = 1e-30  # a mean square error that is float64's rounding
 # A network searches as well as fits, so each weight uses up more than one degree of freedom.
 _CAUTION = 2.0
+_RIDGE = 0.01  # times the noise, for what neither the data nor the prior fixes
+_ROWS_PER_WEIGHT = 3  # with fewer, a fit without smoothing takes on much of the noise
+_PATTERN = 0.25  # errors that look less like noise than this are clearly a misfit
 
 
 class Trainer:
@@ -73,6 +76,17 @@ class Trainer:
             return _CAUTION * 0.5 / self.problem.effective_rows
         # An error above the labels' own spread is a misfit, and no sign of noise.
         return min(self.loss, 1) / (self.problem.observations * self._spare_share)
+
+    @property
+    def noise_share(self) -> float:
+        """How much of the error may be noise: 1, unless it is clearly a pattern."""
+        if self._may_interpolate or self.problem.classes:
+            return 1.0
+        return min(self.problem.noise_share(self.last_pass.output.detach()) / _PATTERN, 1)
+
+    @property
+    def _may_interpolate(self) -> bool:
+        return _ROWS_PER_WEIGHT * self.unknowns.size > self.problem.observations
 
     @property
     def _spare_share(self) -> float:
@@ -132,6 +146,10 @@ class Trainer:
             self.damping = math.inf
             return
         system, start, first_damping = self._linearise(), self.unknowns.get(), self.damping
+        if not self.values and self._may_interpolate and self.priors and not self.problem.classes:
+            data = (system, start, self.loss, self.problem.observations, _RIDGE * self.noise)
+            for part in (JUMPS, POLYNOMIAL):
+                raise_strengths(list(self.priors.values()), part, *data)
         found = least_squares(
             self._move_to,
             lambda _: system,
@@ -194,7 +212,7 @@ class Trainer:
 
     def _update_priors(self, system: NormalEquations) -> bool:
         """Apply the evidence rule, and tell whether any prior changed notably."""
-        ridge = 0.01 * self.noise  # for what neither the data nor the prior fixes
+        ridge = _RIDGE * self.noise
         factor = system.factor(ridge)
         factor = system.factor(ridge + 1e-11) if factor is None else factor
         if factor is None:
@@ -202,7 +220,8 @@ class Trainer:
         covariance, weights = torch.cholesky_inverse(factor), self.unknowns.get()
         freedoms = {prior: prior.degrees_of_freedom(covariance) for prior in self.priors.values()}
         self.degrees_of_freedom = sum(float(freedom.sum()) for freedom in freedoms.values())
-        noise = self.noise
+        # Smoothing by a misfit would keep the curves from ever growing into what they miss.
+        noise = self.noise * self.noise_share
         changes = [prior.update(weights, freedom, noise) for prior, freedom in freedoms.items()]
         return any(changes)
 
