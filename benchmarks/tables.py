@@ -110,7 +110,27 @@ def growth(results: dict[str, Rows]) -> str:
 
 
 def limits(results: dict[str, Rows]) -> str:
-    return table(list(results["limits"][0]), [list(row.values()) for row in results["limits"]])
+    return plain(results["limits"])
+
+
+def solving(results: Rows) -> str:
+    """The median error of each problem and method, and over how many seeds."""
+    errors: dict[tuple[str, float], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in results:
+        errors[row["problem"], row["seconds"]][row["method"]].append(row["error"])
+    methods = list(dict.fromkeys(row["method"] for row in results))
+    lines = [
+        [
+            *key,
+            *(f"{statistics.median(e):.1e} ({len(e)})" if (e := by[m]) else None for m in methods),
+        ]
+        for key, by in errors.items()
+    ]
+    return table(["problem", "seconds", *methods], lines)
+
+
+def plain(results: Rows) -> str:
+    return table(list(results[0]), [list(row.values()) for row in results])
 
 
 def equations(results: Rows) -> str:
@@ -129,10 +149,8 @@ def equations(results: Rows) -> str:
 
 def render(page: str) -> str:
     """Each `<!-- KIND: FILE -->` is followed by that kind of table, made from that file."""
-    kinds = {
-        kind.__name__: kind
-        for kind in (layers, convolutions, compare, sweep, growth, limits, equations)
-    }
+    makers = (layers, convolutions, compare, sweep, growth, limits, equations, solving, plain)
+    kinds = {kind.__name__: kind for kind in makers}
 
     def filled(match: re.Match[str]) -> str:
         results = json.loads((RESULTS / match[2]).read_text())["results"]

@@ -1,54 +1,59 @@
-"""Solve -Δu = 2π² sin(πx) sin(πy) on [-1, 1]², with u = 0 on the boundary, without any data."""
+"""From -Δu = 2π² sin(πx) sin(πy) on [-1, 1]², with u = 0 on the boundary, to u as a formula."""
 
 import math
 
+import matplotlib.pyplot as plt
+import sympy
 import torch
-from torch import nn
 
 import kan_kernels as kk
 
 torch.manual_seed(0)
-network = nn.Sequential(
-    kk.FusedKANLayer(2, 8, spline_order=4), kk.FusedKANLayer(8, 1, spline_order=4)
-).double()
 
 
-def solution(points):
-    """The factor is zero on the boundary, so the condition there holds exactly."""
-    return network(points)[:, 0] * (1 - points.square()).prod(1)
+def gradient(values, points):
+    return torch.autograd.grad(values.sum(), points, create_graph=True)[0]
 
 
-def exact(points):
-    return torch.sin(math.pi * points).prod(1)
+def equation(model, points):
+    u_x, u_y = gradient(model(points), points).unbind(1)
+    laplacian = gradient(u_x, points)[:, 0] + gradient(u_y, points)[:, 1]
+    return laplacian + 2 * math.pi**2 * torch.sin(math.pi * points).prod(1)
 
 
-def laplacian(function, points):
-    points = points.detach().requires_grad_()
-    (slope,) = torch.autograd.grad(function(points).sum(), points, create_graph=True)
-    return sum(
-        torch.autograd.grad(slope[:, axis].sum(), points, create_graph=True)[0][:, axis]
-        for axis in range(2)
-    )
+def boundary(model, points):
+    return model(points)
 
 
-inside = 2 * torch.rand(1000, 2, dtype=torch.float64) - 1
-source = 2 * math.pi**2 * exact(inside)
-optimiser = torch.optim.LBFGS(
-    network.parameters(), max_iter=300, history_size=50, line_search_fn="strong_wolfe"
-)
+def inside(count):
+    return 2 * torch.rand(count, 2) - 1
 
 
-def closure():
-    optimiser.zero_grad()
-    loss = (laplacian(solution, inside) + source).square().mean()
-    loss.backward()
-    return loss.detach()
+def edge(count):
+    points = inside(count)
+    return points / points.abs().amax(1, keepdim=True)
 
 
-optimiser.step(closure)
+model = kk.KAN([2, 5, 1], k=5, seed=0).double()
+kk.solve(model, [(equation, inside), (boundary, edge)], tolerance=1e-5)
 
-fresh = 2 * torch.rand(5000, 2, dtype=torch.float64) - 1
-with torch.no_grad():
-    error = (solution(fresh) - exact(fresh)).norm() / exact(fresh).norm()
-print(f"relative error: {error:.1e}")
-assert error < 1e-2
+axis = torch.linspace(-1, 1, 101, dtype=torch.float64)
+grid = torch.cartesian_prod(axis, axis)
+error = model.predict(grid)[:, 0] - torch.sin(math.pi * grid).prod(1).numpy()
+largest = abs(error).max()
+print(f"largest error: {largest:.1e}")
+assert largest < 1e-5
+
+figure, axes = plt.subplots(layout="constrained")
+image = axes.pcolormesh(axis, axis, error.reshape(101, 101).T, cmap="RdBu_r")
+image.set_clim(-largest, largest)
+axes.set(xlabel="x", ylabel="y", title="Error of the solution", aspect="equal")
+figure.colorbar(image)
+figure.savefig("poisson_error.png", dpi=150)
+
+points = inside(500).double()
+found = kk.discover(points, model.predict(points)[:, 0], seed=0)
+x, y = sympy.symbols("x y")
+formula = found.formula.subs(dict(zip(found.variables, (x, y), strict=True)))
+print(f"u = {formula}")
+assert sympy.simplify(formula - sympy.sin(sympy.pi * x) * sympy.sin(sympy.pi * y)) == 0

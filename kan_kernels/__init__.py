@@ -26,6 +26,7 @@ from kan_kernels.plots import plot_history
 from kan_kernels.symbolic.features import augment_input
 from kan_kernels.symbolic.formulas import ex_round
 from kan_kernels.workflow.data import create_dataset
+from kan_kernels.workflow.equations.solving import solve
 
 __version__ = "0.1.0"
 
@@ -60,6 +61,7 @@ __all__ = [
     "plot_history",
     "replace_conv",
     "replace_linear",
+    "solve",
     "use_backend",
 ]
 

@@ -1,0 +1,1 @@
+"""`solve`: fit any module to the residuals of differential equations."""
