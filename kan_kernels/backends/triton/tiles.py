@@ -24,6 +24,8 @@ _INTERPRETER = costs.Card(multiprocessors=2, capability=(9, 0))
 
 @dataclass(frozen=True)  # not a tuple, which Triton would take apart
 class Tile:
+    """The share of a product that one program takes in one step."""
+
     rows: int
     inputs: int
     outputs: int
@@ -53,7 +55,7 @@ FLOAT64 = LayerTiles(Tile(64, 8, 64, 8, 1), Tile(64, 8, 32, 8, 1), Tile(32, 8, 6
 SMALL_FLOAT32 = FLOAT32._replace(forward=Tile(32, 8, 64, stages=2))
 
 BASIS = Tile(64, 8, 1, stages=1)
-EDGE_SUMS = Tile(128, 1, 32, stages=1)
+EDGE_SUMS = Tile(64, 1, 32, stages=1)
 RBF_DIFFERENCES = LayerTiles(Tile(8, 16, 128, 1, 1), *[Tile(64, 16, 64, stages=1)] * 2)
 RBF_EXPANDED = LayerTiles(Tile(64, 32, 64, 4, 2), Tile(64, 64, 16, 4, 1), Tile(32, 64, 32, 4, 1))
 
