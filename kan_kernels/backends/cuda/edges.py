@@ -66,7 +66,7 @@ class Layer:
         """The wanted gradients by x and the four weights, from a kernel that reads `sources`."""
         tensors = (self.x, self.coefficients, self.scale, self.base_weight, self.bias)
         found = [
-            torch.empty_like(tensor) if wanted else None
+            torch.empty_like(tensor) if wanted and tensor is not None else None
             for wanted, tensor in zip((by_x, *by_weights), tensors, strict=True)
         ]
         # Two more sums than basis functions: the base weight's and the bias's.

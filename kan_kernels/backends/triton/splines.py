@@ -9,7 +9,7 @@ A pruned form leaves out the sums that are 0 or 1 on the whole grid.
 """
 
 # Triton builds a list of tiles by growing a tuple.
-# mypy: disable-error-code="assignment, misc"
+# mypy: disable-error-code="assignment, misc, var-annotated"
 
 import triton
 import triton.language as tl
