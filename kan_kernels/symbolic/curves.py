@@ -18,7 +18,7 @@ from kan_kernels.optim.systems import SmallSystem
 
 _POINTS = 80  # to search on: five to a period of the fastest wave in the table
 _STARTS = 2  # for each function, since the table's best range may be a look-alike's
-_STEPS = 20
+_STEPS, _LEAST_GAIN = 14, 1e-2  # look-alikes creep on for ever, and the right function leaps
 _NUDGE = 1e-7  # for a slope by finite differences: near the root of float64's precision
 _EXACT = 1e-12  # a misfit below this is rounding error
 # Far out or close up, every function looks like a line or a parabola, through huge cancelling
@@ -175,7 +175,7 @@ def _refine(
         return SmallSystem(columns.numpy(), (match * unit - points.target).numpy())
 
     solution = least_squares(
-        loss, linearise, ranges.numpy(), steps=_STEPS, tolerance=1e-4, goal=_EXACT**2
+        loss, linearise, ranges.numpy(), steps=_STEPS, tolerance=_LEAST_GAIN, goal=_EXACT**2
     )
     return torch.from_numpy(solution.x)
 

@@ -206,15 +206,15 @@ def _ranked(
     size = sums.std(correction=0) + outputs.abs().max() + 1e-6 * block.gain[edge[2]].abs()
     if outputs.std(correction=0) <= _FLAT * size:
         outputs = outputs.mean().expand_as(outputs)  # what the sparsity penalty or rounding left
-    curves = fit_curves(inputs, outputs, functions, None, a_range, b_range)
-    if not curves:
-        names = ", ".join(function.name for function in functions)
-        raise UndefinedEdge(f"none of {names} is defined on all the inputs of edge {edge}")
-    noise = 0.0
+    curves, noise = [], 0.0
     if wish := _wish(stack, edge, x):
         closer = fit_curves(wish.inputs, wish.outputs, functions, wish.weights, a_range, b_range)
         if (least := min((curve.misfit for curve in closer), default=math.inf)) < wish.bar:
             curves, noise = closer, _NOISE_SHARE * least
+    curves = curves or fit_curves(inputs, outputs, functions, None, a_range, b_range)
+    if not curves:
+        names = ", ".join(function.name for function in functions)
+        raise UndefinedEdge(f"none of {names} is defined on all the inputs of edge {edge}")
     simplicity = weight_simple / (1 - weight_simple) / 4  # 1 at the default
     best = min(curve.score(simplicity, noise) for curve in curves)
     return sorted(curves, key=lambda curve: (curve.score(simplicity, noise) - best) // _TIE)

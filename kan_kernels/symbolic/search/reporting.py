@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import sympy
@@ -25,6 +26,13 @@ _PROBES = 32  # rows that are moved along each column
 _NAMED_RIVALS = 3  # in the message
 _SAME_VALUES = 0.02  # standard deviations; formulas this close far outside are one formula
 _REDUNDANT = 1e-11  # the share of a derivative that is its own, below which only rounding is
+
+
+class _Probe(NamedTuple):
+    column: int
+    side: float  # 1 above the data, and -1 below it
+    place: float
+    points: Points
 
 
 class Report:
@@ -152,8 +160,8 @@ class Report:
             text += f"\nIts rival {rival} {parting}."
         return text if self.rivals else f"{text} No rival was found."
 
-    def _probes(self) -> Iterator[tuple[int, float, float, Points]]:
-        """Some rows, with one column moved out: how many ranges, which way, and where to."""
+    def _probes(self) -> Iterator[_Probe]:
+        """Some rows, with one column at a time moved beyond the data, the nearest first."""
         x = self.problem.x
         for steps in _STEPS_OUT:
             for column, values in enumerate(x):
@@ -163,13 +171,12 @@ class Report:
                 for side, place in ((1.0, high + steps * (high - low)), (-1.0, below)):
                     moved = x[:, :_PROBES].copy()
                     moved[column] = place
-                    yield column, side, place, Points(moved)
+                    yield _Probe(column, side, place, Points(moved))
 
-    def _partings(
-        self, first: Sum, second: Sum, probes: list[tuple[int, float, float, Points]], sigmas: float
-    ) -> list[str]:
+    def _partings(self, first: Sum, second: Sum, probes: list[_Probe], sigmas: float) -> list[str]:
         """The nearest places beyond the data at which the two differ by this much of the noise."""
-        target, found = self.verdict.target, {}
+        target = self.verdict.target
+        found: dict[tuple[int, float], str] = {}
         used = ex.columns(first) | ex.columns(second)
         noise: Array = math.sqrt(self.variance) / target.weights
         for column, side, place, points in probes:

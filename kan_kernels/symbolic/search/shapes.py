@@ -4,6 +4,7 @@ The wanted curve is treated as a spline of the argument, as on a KAN's edge. The
 reduce to one small quadratic form, against which a thousand library curves are scored at once.
 """
 
+import enum
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -20,13 +21,14 @@ from kan_kernels.symbolic.expressions import Sum
 from kan_kernels.symbolic.search.rules import Rules, nyquist
 from kan_kernels.symbolic.sizes import size
 
-_KNOTS = 64
+_KNOTS = 64  # a scan's cost grows with their square
 _ORDER = 4  # of the pieces between them: cubics
 MOST_TURN = 36.0  # radians of a wave over half the range: five knots to a period
 TURN_STEP = 0.8  # in the same unit, between the frequencies of waves with a phase
 _PHASE_STEP = 0.4  # radians at the farthest row, well inside the basin of the right frequency
-_MOST_FREQUENCIES = 150
-_SCALES = 24  # from nearly straight to nearly saturated, in equal ratios
+_MOST_FREQUENCIES = 150  # through the origin; a distant argument has its phases instead
+_STRAIGHT, _SATURATED = 0.15, 10.0  # arguments beyond which functions of the library look alike
+_SCALES = 24  # slopes between those, in equal ratios
 _NEAR_ENDS = np.array([0.6, 0.8, 0.9, 0.97, 0.995])  # of the way to a pole or a domain's end at 1
 _RATES = np.array([0.7, 1.4, 2.8, 5.6, 11.0])  # of bumps and steps, over half the range
 _CENTRES = np.linspace(-1.2, 1.2, 13)  # the same unit, from the middle
@@ -34,9 +36,23 @@ _FINE = np.linspace(0, 1, 61)  # between a slope's two neighbours
 _OFFSET_SIZE = 5.0  # of a phase or a centre: one more term, and its constant
 
 
+class Grid(enum.Enum):
+    """A set of slopes and intercepts to try on an argument."""
+
+    RISING = enum.auto()  # positive slopes, through the origin
+    FALLING = enum.auto()  # negative ones; an odd or even function needs none
+    FREQUENCIES = enum.auto()  # evenly spaced slopes, through the origin
+    PHASES = enum.auto()  # the same, each with several intercepts
+    CENTRES = enum.auto()  # a few widths at each of several places
+
+
+_ONE_WAY, _BOTH_WAYS = (Grid.RISING,), (Grid.RISING, Grid.FALLING)
+_WAVE, _CENTRED = (Grid.FREQUENCIES,), (Grid.CENTRES,)
+
+
 class Family(NamedTuple):
     template: Sum  # of column 0
-    grids: str  # "+" and "-": scales of that sign; "w": frequencies; "p": phases; "c": centres
+    grids: tuple[Grid, ...]
 
 
 _U = ex.variable(0)
@@ -53,53 +69,49 @@ def _families(rules: Rules) -> list[Family]:
 
     sinc, minus = ex.mul(of("sin"), ex.power(u, -1)), ex.number(-1, False)
     families = [
-        Family(ex.add(one, u), "+-"),
-        Family(ex.add(one, ex.power(u, 2)), "+c"),
-        Family(LORENTZIAN, "c"),
-        Family(ex.power(ex.add(one, u), -1), "+-"),
-        Family(of("exp"), "+-"),
-        Family(ex.add(of("exp"), minus), "+-"),
-        Family(GAUSSIAN, "+c"),
-        Family(ex.power(ex.add(one, of("exp")), -1), "+-c"),
-        Family(of("log"), "+-"),
-        Family(ex.power(ex.add(one, ex.power(u, 2)), 0.5), "+"),
-        Family(of("log", ex.add(one, u)), "+-"),
-        Family(of("sin"), "wp"),
-        Family(of("cos"), "w"),
-        Family(sinc, "w"),
-        Family(ex.power(sinc, 2), "w"),
-        *(Family(of(name), "+c") for name in ("tanh", "atan")),
-        *(Family(of(name), "+") for name in ("tan", "sinh", "cosh", "asin", "acos", "atanh")),
-        *(Family(of(name), "c") for name in ("Abs", "sign")),
+        Family(ex.add(one, u), _BOTH_WAYS),
+        Family(ex.add(one, ex.power(u, 2)), _ONE_WAY + _CENTRED),
+        Family(LORENTZIAN, _CENTRED),
+        Family(ex.power(ex.add(one, u), -1), _BOTH_WAYS),
+        Family(of("exp"), _BOTH_WAYS),
+        Family(ex.add(of("exp"), minus), _BOTH_WAYS),
+        Family(GAUSSIAN, _ONE_WAY + _CENTRED),
+        Family(ex.power(ex.add(one, of("exp")), -1), _BOTH_WAYS + _CENTRED),
+        Family(of("log"), _BOTH_WAYS),
+        Family(ex.power(ex.add(one, ex.power(u, 2)), 0.5), _ONE_WAY),
+        Family(of("log", ex.add(one, u)), _BOTH_WAYS),
+        Family(of("sin"), (*_WAVE, Grid.PHASES)),
+        Family(of("cos"), _WAVE),
+        Family(sinc, _WAVE),
+        Family(ex.power(sinc, 2), _WAVE),
+        *(Family(of(name), _ONE_WAY + _CENTRED) for name in ("tanh", "atan")),
+        *(Family(of(name), _ONE_WAY) for name in ("tan", "sinh", "cosh", "asin", "acos", "atanh")),
+        *(Family(of(name), _CENTRED) for name in ("Abs", "sign")),
     ]
     own = (f for f in rules.functions if not (f.name in BUILT_IN_NAMES and f.is_registered))
-    families += [Family(template(function), "+-c") for function in own]
+    families += [Family(template(function), _BOTH_WAYS + _CENTRED) for function in own]
     return [family for family in families if rules.allows(family.template)]
 
 
 _size = functools.lru_cache(maxsize=256)(size)
 
 
-def _grid(kind: str, knots: Array, frequency_limit: float) -> tuple[Array, Array]:
+def _grid(kind: Grid, knots: Array, frequency_limit: float) -> tuple[Array, Array]:
     """Slopes and intercepts of the argument."""
     centre, reach = (knots[-1] + knots[0]) / 2, (knots[-1] - knots[0]) / 2
     farthest, highest = np.abs(knots).max(), min(MOST_TURN / reach, frequency_limit)
-    if kind in "+-":
+    if kind in _BOTH_WAYS:
         typical = max(np.quantile(np.abs(knots), 0.25), 1e-3 * farthest)
-        slopes = np.geomspace(0.15 / farthest, 10 / typical, _SCALES)
-        slopes = np.concatenate(
-            [
-                slopes[slopes * farthest < 0.5],
-                _NEAR_ENDS / farthest,
-                slopes[slopes * farthest > 1.05],
-            ]
-        ) * (1 if kind == "+" else -1)
+        slopes = np.geomspace(_STRAIGHT / farthest, _SATURATED / typical, _SCALES)
+        gentle, steep = slopes[slopes * farthest < 0.5], slopes[slopes * farthest > 1.05]
+        slopes = np.concatenate([gentle, _NEAR_ENDS / farthest, steep])
+        slopes = slopes if kind is Grid.RISING else -slopes
         return slopes, 0 * slopes
-    if kind == "w":
+    if kind is Grid.FREQUENCIES:
         slopes = np.arange(1, _MOST_FREQUENCIES) * _PHASE_STEP / farthest
         slopes = slopes[slopes <= highest]
         return slopes, 0 * slopes
-    if kind == "p":
+    if kind is Grid.PHASES:
         slopes, phases = np.meshgrid(np.arange(1, highest * reach, TURN_STEP) / reach, np.arange(4))
         return slopes.ravel(), (phases * np.pi / 4 - slopes * centre).ravel()
     slopes, centres = np.meshgrid(_RATES / reach, centre + reach * _CENTRES)
@@ -115,17 +127,15 @@ class Edge:
         scale = np.sign(knots[0]) * np.log(np.abs(values)) if knots[0] * knots[-1] > 0 else values
         if len(knots) > _KNOTS:  # the knots follow the rows, the range and the logarithm alike
             knots, first = np.unique(values, return_index=True)
-            shares = sum(
-                (each - each[0]) / np.ptp(each)
-                for each in (np.arange(len(knots)), knots, scale[first])
-            )
+            measures = np.array([np.arange(len(knots)), knots, scale[first]])
+            shares = ((measures - measures[:, :1]) / np.ptp(measures, axis=1, keepdims=True)).sum(0)
             knots = np.interp(np.linspace(0, 3, _KNOTS), shares, knots)
         places = np.sign(knots[0]) * np.log(np.abs(knots)) if scale is not values else knots
         self.count, width = len(knots), min(_ORDER, len(knots))
         first = np.clip(np.searchsorted(places, scale) - width // 2, 0, len(knots) - width)
         self.stencils = first[:, None] + np.arange(width)
         self.weights = _lagrange(places[self.stencils], scale[:, None])[:, 0]
-        grids = {kind: _grid(kind, knots, nyquist(values)) for kind in "+-wpc"}
+        grids = {kind: _grid(kind, knots, nyquist(values)) for kind in Grid}
         self.templates, has_offset, parts = [], [], []
         for family in _families(rules):
             for kind in family.grids:
@@ -135,7 +145,7 @@ class Edge:
                 usable = np.abs(table).max(1, initial=0) < 1e30
                 if usable.any():
                     self.templates.append(family.template)
-                    has_offset.append(kind in "pc")
+                    has_offset.append(kind in (Grid.PHASES, Grid.CENTRES))
                     parts.append((table[usable], slopes[usable], intercepts[usable]))
         self.starts = np.cumsum([0, *(len(table) for table, _, _ in parts)])
         self.table, self.slopes, self.intercepts = map(np.concatenate, zip(*parts, strict=True))
