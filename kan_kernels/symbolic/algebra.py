@@ -85,11 +85,10 @@ class _Tidier:
         pieces = [Term(term.coefficient, (), term.free)]
         for factor in term.factors:
             if factor.exponent or factor.free:
-                inner = factor.inner
-                is_plain = inner is None
-                pieces.append(
-                    Term(1.0, (factor,)) if is_plain else self.factor(factor, self.sum(inner))
-                )
+                if (inner := factor.inner) is None:
+                    pieces.append(Term(1.0, (factor,)))
+                else:
+                    pieces.append(self.factor(factor, self.sum(inner)))
         if any(piece.coefficient == 0 and not piece.free for piece in pieces):
             return []
         return list(self.distributed(self.with_cheapest_brackets(_multiplied(pieces))))
@@ -98,7 +97,7 @@ class _Tidier:
         """A function or a power of a tidy sum, as a coefficient and factors."""
         function, exponent = factor.function, factor.exponent
         if inner.is_number:
-            value = np.float64(sum(term.coefficient for term in inner.terms))
+            value = np.array(sum(term.coefficient for term in inner.terms), float)
             with np.errstate(all="ignore"):
                 value = value if function is None else numpy_function(function).apply(value)
                 return Term(float(value**exponent), (), any(term.free for term in inner.terms))
@@ -199,7 +198,7 @@ def _with_sign_inside(term: Term) -> Sum:
 def _multiplied(pieces: list[Term]) -> Term:
     coefficient, free = 1.0, False
     factors: dict[int | Call | Sum, Factor] = {}
-    exponentials = []
+    exponentials: list[Term] = []
     for piece in pieces:
         coefficient, free = coefficient * piece.coefficient, free or piece.free
         for factor in piece.factors:
@@ -236,7 +235,9 @@ def _exponential(argument: Sum) -> Term:
         only = term.factors[0] if len(term.factors) == 1 else None
         if not term.factors and term.free and abs(term.coefficient) < LARGEST_LOG:
             coefficient, free = math.exp(term.coefficient), True
-        elif only and isinstance(only.base, Call) and only == Factor(Call("log", only.inner)):
+        elif (
+            only and isinstance(only.base, Call) and only == Factor(Call("log", only.base.argument))
+        ):
             factors.append(Factor(only.base.argument, term.coefficient, term.free))
         else:
             rest.append(term)

@@ -122,7 +122,8 @@ class Program:
         if parameters is not self._parameters:
             values = self.root.forward(parameters)
             self._parameters = parameters
-            self._values = values if np.ndim(values) else np.full(self.points.x.shape[1], values)
+            is_array = isinstance(values, np.ndarray) and values.ndim
+            self._values = np.asarray(values) if is_array else np.full(len(self.points.x.T), values)
         return self._values
 
     def jacobian(self, parameters: Array, weights: Array) -> tuple[Array, Array]:

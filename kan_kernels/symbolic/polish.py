@@ -1,7 +1,7 @@
 """Least squares for the free numbers of a formula."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,7 +60,7 @@ def polish(formula: Sum, target: Target, steps: int = 20, least_gain: float = 1e
 
     def loss(parameters: Array) -> float:
         residuals = (program.values(parameters) - y) * weights
-        return residuals @ residuals
+        return cast(float, residuals @ residuals)
 
     def linearise(parameters: Array) -> SmallSystem:
         values, jacobian = program.jacobian(parameters, weights)

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kan_kernels.symbolic import expressions as ex
 from kan_kernels.symbolic.evaluation import evaluate
@@ -15,7 +15,9 @@ from kan_kernels.symbolic.search.frames import Frame
 from kan_kernels.symbolic.search.moves import Mover
 from kan_kernels.symbolic.search.powers import typical_powers
 from kan_kernels.symbolic.search.rules import Rules
-from kan_kernels.symbolic.search.terms import Stocks
+from kan_kernels.symbolic.search.terms import Stocks, Terms
+
+Method = Callable[[], None]
 
 _PURE_POWER = 0.025  # how much a column's exponent may vary, for its power to be divided out
 _FIRST_DIVISION = 4  # turns before that; until then the best formula is too rough
@@ -33,7 +35,7 @@ class Regressions:
 
     def __init__(self, rows: Target, frame: Frame, rules: Rules) -> None:
         self.rows, self.frame, self.rules = rows, frame, rules
-        self.queues: collections.deque[Iterator[None]] = collections.deque()
+        self.queues: collections.deque[Iterator[Method]] = collections.deque()
         self.started: set[tuple[Sum, bool]] = set()
         self.turns, self.is_smoothed = 0, False
 
@@ -52,14 +54,14 @@ class Regressions:
                 columns = sorted(used - divided if divided else range(len(target.x)))
                 self.queues.appendleft(self._methods(scale, columns))
         while self.queues:
-            for _ in self.queues[0]:
+            if (method := next(self.queues[0], None)) is not None:
+                method()
                 self.queues.rotate(-1)
                 return True
             self.queues.popleft()
         return False
 
-    def _methods(self, scale: Sum, columns: list[int]) -> Iterator[None]:
-        """Runs one method for each item."""
+    def _methods(self, scale: Sum, columns: list[int]) -> Iterator[Method]:
         points = self.rows.points
         stocks = Stocks(points, columns, self.frame.units, self.rules)
         if not stocks.columns:
@@ -74,26 +76,35 @@ class Regressions:
             y = evaluate(pool.best.formula, points) if self.is_smoothed else self.rows.y
             return ratios.Regression(pool, points, y, outer, ex.mul(unit, scale))
 
-        yield of(ratios.PLAIN).beam_search(powers(), False, _MEDIUM)
-        yield of(ratios.PLAIN).beam_search(powers(), True, _MEDIUM)
-        for kind in KINDS if len(points.x) == 1 and is_whole else ():
-            yield add_components(self.mover, kind)
-        yield of(ratios.PLAIN).beam_search(mixed(), False, _LONG)
-        for outer in common + ratios.RARER * (len(columns) < 3):
-            of(outer).rational(stocks)
-        yield
-        yield of(ratios.RECIPROCAL).beam_search(mixed(), False, _SHORT + 1)
-        yield of(ratios.ROOT).beam_search(powers(), True, _MEDIUM)
-        yield of(ratios.ROOT).beam_search(mixed(), False, _LONG)
-        if not self.is_smoothed:
+        def beam(
+            outer: ratios.Outer, stock: Callable[[], Terms], divide: bool, depth: int
+        ) -> Method:
+            return lambda: of(outer).beam_search(stock(), divide, depth)
+
+        def quotients() -> None:
+            for outer in common + ratios.RARER * (len(columns) < 3):
+                of(outer).rational(stocks)
+
+        def long_sums() -> None:
             sums = (stocks.polynomial(), stocks.short_sums())
             for stock, outer in itertools.product(sums, (*common, ratios.RECIPROCAL)):
                 of(outer).long_sum(stock)
-            yield
-        yield of(ratios.RECIPROCAL_ROOT).beam_search(mixed(), False, _MEDIUM)
-        yield of(ratios.EXPONENTIAL).beam_search(mixed(), False, _LONG)
+
+        yield beam(ratios.PLAIN, powers, False, _MEDIUM)
+        yield beam(ratios.PLAIN, powers, True, _MEDIUM)
+        for kind in KINDS if len(points.x) == 1 and is_whole else ():
+            yield functools.partial(add_components, self.mover, kind)
+        yield beam(ratios.PLAIN, mixed, False, _LONG)
+        yield quotients
+        yield beam(ratios.RECIPROCAL, mixed, False, _SHORT + 1)
+        yield beam(ratios.ROOT, powers, True, _MEDIUM)
+        yield beam(ratios.ROOT, mixed, False, _LONG)
+        if not self.is_smoothed:
+            yield long_sums
+        yield beam(ratios.RECIPROCAL_ROOT, mixed, False, _MEDIUM)
+        yield beam(ratios.EXPONENTIAL, mixed, False, _LONG)
         for outer in common:
-            yield of(outer).beam_search(mixed(), True, _SHORT + 1)
+            yield beam(outer, mixed, True, _SHORT + 1)
         for outer, divide in itertools.product(ratios.RARER * is_whole, (False, True)):
-            if (regression := of(outer)).is_possible:
-                yield regression.beam_search(mixed(), divide, _SHORT)
+            if of(outer).is_possible:
+                yield beam(outer, mixed, divide, _SHORT)

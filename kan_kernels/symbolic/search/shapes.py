@@ -190,8 +190,8 @@ class Edge:
             fine = nodes[:, :1] + (nodes[:, 2:] - nodes[:, :1]) * _FINE
             weights = np.where(self.is_line[:, None, None], _lagrange(nodes, fine), 1 / 3)
             grams = products[three] @ table[three].transpose(0, 2, 1)
-            linear = (np.einsum("gsk,gk->gs", weights, each[three]) for each in moments[1:])
-            left = form.left(((weights @ grams) * weights).sum(2), *linear, with_constant)
+            matches, means = (np.einsum("gsk,gk->gs", weights, each[three]) for each in moments[1:])
+            left = form.left(((weights @ grams) * weights).sum(2), matches, means, with_constant)
             slopes = fine[np.arange(len(fine)), left.argmin(1)]
             yield Matches(left.min(1), slopes, self.intercepts[best])
 

@@ -20,7 +20,6 @@ Mode = Literal["scaled", "affine", "power"]
 _REMOVALS = 2  # terms to try without; one more for functions and brackets
 _BRACKET_EXPONENTS = (1.0, -1.0, 0.5, -0.5, 2.0, -2.0)
 _PROMISE = 1e-7  # the least share of the error that a linear model may promise to leave
-_LEAST_RATIO = 0.02  # of a label to the output; a smaller one has a logarithm that is all noise
 _CAUTION = 0.05  # the share of a new term to start from, if all of it would leave a domain
 
 
@@ -74,7 +73,7 @@ class Site:
             return None
         # Where the site multiplies the whole formula, this is exact however large the misses are.
         ratios = self.wanted / self.present
-        is_whole = np.allclose(self.present, self.around.output) and ratios.min() > _LEAST_RATIO
+        is_whole = np.allclose(self.present, self.around.output) and ratios.min() > 0
         change = self.present * np.log(ratios) if is_whole else self.around.misses
         return self.present, change + self.present * np.log(np.abs(there))
 
@@ -83,7 +82,7 @@ class Site:
         around, (axes, inverse, shares) = self.around, self.refit
         values, reach, wanted = evaluate(curve, around.target.points), self.reach, self.wanted
         if mode == "power":
-            assert self.logarithmic is not None and self.present is not None
+            assert self.logarithmic is not None
             curve = curve if values[0] > 0 else ex.mul(ex.number(-1), curve)
             values, (reach, wanted) = np.log(np.abs(values)), self.logarithmic
         design = np.array([reach * values] if mode == "scaled" else [reach * values, reach])
@@ -93,7 +92,7 @@ class Site:
         weights = own_inverse @ (own_axes @ wanted)
         moves = inverse @ (axes @ (wanted - weights @ design))
         if mode == "power":
-            scale = np.exp(weights[1]) * np.sign(self.reach @ self.present)
+            scale = np.exp(weights[1]) * np.sign(self.reach @ reach)
             new = ex.mul(ex.number(scale), ex.power(curve, weights[0], free=True))
         else:
             new = ex.add(ex.mul(ex.number(weights[0]), curve), *map(ex.number, weights[1:]))
@@ -104,7 +103,7 @@ class Site:
             parameters[self.rows] += share * moves
             formula = ex.with_constants(around.formula, around.program.constants(parameters))
             options.append(
-                self.put(formula, ex.mul(ex.number(np.exp(-share * shares @ moves)), new))
+                self.put(formula, ex.mul(ex.number(float(np.exp(-share * shares @ moves))), new))
             )
         if self.present is None:
             options.append(self.put(around.formula, ex.mul(ex.number(_CAUTION), new)))

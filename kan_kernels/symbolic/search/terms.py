@@ -193,5 +193,5 @@ class Stocks:
         )
 
 
-def _products(first: list[Product], second: list[Product], most: int) -> Iterator[Product]:
+def _products(first: Sequence[Product], second: Sequence[Product], most: int) -> Iterator[Product]:
     return itertools.islice((a + b for a in first for b in second), most)
