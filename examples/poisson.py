@@ -8,6 +8,8 @@ import torch
 
 import kan_kernels as kk
 
+TOLERANCE = 1e-5
+
 torch.manual_seed(0)
 
 
@@ -35,24 +37,25 @@ def edge(count):
 
 
 model = kk.KAN([2, 5, 1], k=5, seed=0).double()
-kk.solve(model, [(equation, inside), (boundary, edge)], tolerance=1e-5)
+kk.solve(model, [(equation, inside), (boundary, edge)], tolerance=TOLERANCE)
 
 axis = torch.linspace(-1, 1, 101, dtype=torch.float64)
 grid = torch.cartesian_prod(axis, axis)
 error = model.predict(grid)[:, 0] - torch.sin(math.pi * grid).prod(1).numpy()
 largest = abs(error).max()
 print(f"largest error: {largest:.1e}")
-assert largest < 1e-5
+assert largest < TOLERANCE
 
 figure, axes = plt.subplots(layout="constrained")
-image = axes.pcolormesh(axis, axis, error.reshape(101, 101).T, cmap="RdBu_r")
+image = axes.pcolormesh(axis.numpy(), axis.numpy(), error.reshape(101, 101).T, cmap="RdBu_r")
 image.set_clim(-largest, largest)
 axes.set(xlabel="x", ylabel="y", title="Error of the solution", aspect="equal")
 figure.colorbar(image)
 figure.savefig("poisson_error.png", dpi=150)
 
+# Without error bars, the search would try to explain the solution's own small error too.
 points = inside(500).double()
-found = kk.discover(points, model.predict(points)[:, 0], seed=0)
+found = kk.discover(points, model.predict(points)[:, 0], sigma=[TOLERANCE] * len(points), seed=0)
 x, y = sympy.symbols("x y")
 formula = found.formula.subs(dict(zip(found.variables, (x, y), strict=True)))
 print(f"u = {formula}")

@@ -143,7 +143,8 @@ class EdgesOp(EdgeRules[EdgeOptions]):
     ) -> Tensors | None:
         """The outer product of a sample's basis values and its output's gradient."""
         self.check_backward(call.options, call.needs, grad, saved)
-        z, wanted = EdgeInputs._make(saved), EdgeFields._make(call.needs)
+        z = EdgeInputs._make(saved)
+        wanted: EdgeFields[bool] = EdgeFields._make(call.needs)
         rows, dtype = len(grad) // samples, z.knots.dtype
         if rows > _MOST_SAMPLE_ROWS:
             return None

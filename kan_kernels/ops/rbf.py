@@ -85,7 +85,8 @@ class RbfOp(FusedOp[RbfOptions]):
         self.check_backward(call.options, call.needs, grad, saved)
         inputs = widened(saved[:-1])
         y = self(call.backend, call.options, *inputs)  # the saved output has no graph
-        (x, centres, log_sigmas), wanted = RbfInputs._make(inputs), RbfFields._make(call.needs)
+        x, centres, log_sigmas = RbfInputs._make(inputs)
+        wanted: RbfFields[bool] = RbfFields._make(call.needs)
         differences = x.unsqueeze(1) - centres
         precisions = torch.exp(-log_sigmas).view(len(centres), -1)
         # d = Σ_i p (x - c)² falls as a centre comes closer, and as a width grows.

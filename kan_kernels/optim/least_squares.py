@@ -15,6 +15,7 @@ from torch import Tensor
 Array = NDArray[np.float64]
 Numbers = float | Array  # one for each problem of a batch
 Vector = TypeVar("Vector", Array, Tensor)
+Move_co = TypeVar("Move_co", Array, Tensor, covariant=True)
 
 MAX_DAMPING = 1e6  # a step is then a millionth of a gradient step, and a failure means a minimum
 _MIN_DAMPING = 1e-30  # above zero, so that a failure can raise it again
@@ -36,10 +37,10 @@ class Prior(Protocol[Vector]):
         """Add A to the matrix, in place."""
 
 
-class System(Protocol[Vector]):
+class System(Protocol[Move_co]):
     """The Gauss-Newton model of the loss around one point."""
 
-    def solve(self, damping: Numbers) -> tuple[Vector, Numbers] | None:
+    def solve(self, damping: Numbers) -> tuple[Move_co, Numbers] | None:
         """The damped step and the gain that it predicts, or None if it needs more damping."""
 
 
@@ -104,7 +105,8 @@ def least_squares(
         value = loss(start) if start_loss is None else start_loss
         value = np.fmin(value if prior is None else value + prior.penalty(start), np.inf)
         best = Solution(start, value, damping + np.zeros_like(value), 0)
-        active, was_slow = np.isfinite(value) & (value > goal) & (start.shape[-1] > 0), np.False_
+        active = np.isfinite(value) & (value > goal) & (start.shape[-1] > 0)
+        was_slow = np.zeros_like(active)
         while best.steps < steps and active.any():
             system = linearise(best.x)
             if prior is not None:
@@ -115,7 +117,7 @@ def least_squares(
             # In a batch, a problem that failed has only raised its damping, and tries again.
             is_slow = (gain > 0) & (gain < tolerance * before)
             active &= ~(is_slow & was_slow) & (best.damping <= MAX_DAMPING) & (best.loss > goal)
-            was_slow = is_slow
+            was_slow = np.asarray(is_slow)
             if callback is not None and callback(best):
                 break
     return best
@@ -135,16 +137,16 @@ def _step(
         if (found := system.solve(damping)) is None:
             damping = raised
             continue
-        trial, predicted = x + found[0], found[1]
+        trial, predicted = x + found[0], np.abs(found[1])
         reached = np.fmin(objective(trial), np.inf)
         better = active & (reached < value)
         # Nielsen's rule: the better the model predicted the gain, the less damping it needs.
-        agreement = np.fmin((value - reached) / abs(predicted), 1)
+        agreement = np.fmin((value - reached) / predicted, 1)
         decay = np.maximum(1 - (2 * agreement - 1) ** 3, _FASTEST_DECAY)
         lowered = np.maximum(damping * decay, _MIN_DAMPING)
         if better.all():
             return Solution(trial, reached, lowered, count + 1)
-        raised = np.where(abs(predicted) <= _ROUNDING * value, np.inf, raised)
+        raised = np.where(predicted <= _ROUNDING * value, np.inf, raised)
         damping = np.where(better, lowered, np.where(active, raised, damping))
         if better.any():
             x = cast(Vector, np.where(better[..., None], trial, x))

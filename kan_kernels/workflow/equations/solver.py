@@ -168,7 +168,9 @@ class Solver:
             count = int(self.rows * points.share / total)
             if points.pool is not None and fixed <= spare:
                 count = points.pool.size
-            points.resample(count, weights[index], self.leverages and self.leverages[index])
+            points.resample(
+                count, weights[index], self.leverages[index] if self.leverages else None
+            )
         self.leverages = self.residuals = None
 
     def recheck(self, mean_squares: Tensor) -> Tensor:

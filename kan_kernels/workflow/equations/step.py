@@ -40,6 +40,8 @@ class Step:
         workspace: Tensor,
     ) -> None:
         self.workspace = workspace
+        self.latest: list[Tensor] = []  # the residuals at the weights that were last tried
+        self.moved = False  # whether the weights have changed since a graph was built
         self.terms, self.batches, self.weights = terms, batches, weights
         self.coordinates = SmoothCoordinates(terms[0].model, weights)
         self.start = weights.get()
