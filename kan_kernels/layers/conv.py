@@ -127,8 +127,18 @@ class FusedKANConv(StatefulModule):
     def update_grid(self, x: Table, process_group: "dist.ProcessGroup | None" = None) -> None:
         """Move each channel's knots to its values in the images `x`, and keep the function there.
 
-        The parameters stay the same objects, so optimisers go on working. With a `process_group`,
-        every rank must call this, and all get the same result from their joint images.
+        The parameters stay the same objects, so optimisers go on working.
+
+        Args:
+            x: images of a shape that `forward` takes.
+            process_group: if given, every rank must call this, and all get the same result from
+                their joint images.
+
+        Example:
+            >>> layer = kk.FusedKANConv1d(1, 4, 3)
+            >>> layer.update_grid(torch.linspace(0, 10, 50).view(1, 1, 50))
+            >>> float(layer.knots[0, -4])
+            10.0
         """
         self._splines("update_grid").update_grid(self._pixels(x), process_group)
 
@@ -137,6 +147,14 @@ class FusedKANConv(StatefulModule):
 
         That is exact when `grid_size` is a multiple of this layer's. Otherwise it is the closest
         match on the images `x`, or over the whole grid without them.
+
+        Args:
+            grid_size: the new number of intervals.
+            x: images of a shape that `forward` takes.
+
+        Example:
+            >>> kk.FusedKANConv1d(1, 4, 3).refine(10).grid_size
+            10
         """
         finer = self._splines("refine").refine(grid_size, None if x is None else self._pixels(x))
         layer = copy.deepcopy(self)
