@@ -8,7 +8,7 @@ from scipy.special import softmax
 from kan_kernels.estimators.additive import WAVES, fit_additive
 from kan_kernels.estimators.assembly import additive_kan, blended_kan
 from kan_kernels.estimators.columns import Array
-from kan_kernels.estimators.fitted import Fitted, Jackknife
+from kan_kernels.estimators.fitted import Fitted, Jackknife, outputs_of
 from kan_kernels.estimators.grid import Grid
 from kan_kernels.estimators.networks import fit_networks
 from kan_kernels.estimators.problem import FOLDS, Problem
@@ -45,8 +45,10 @@ def fit_blend(
 
     if trained is None:
         models = [additive_kan(problem, grid, *each) for each in zip(curves, biases, strict=True)]
-        loss = problem.reported(problem.tuning.losses(scores).mean())
-        history = {"train_loss": [], "test_loss": [loss], "reg": [0.0]}
+        tuning, history = problem.tuning, {"reg": [0.0]}
+        seen = tuning.scores(outputs_of(models[-1], tuning.x))
+        for name, own in (("train_loss", seen), ("test_loss", scores)):
+            history[name] = [tuning.reported(tuning.losses(own).mean())]
     else:
         members = [*trained.weights.split(1), trained.weights]
         sizes = shares[-1] * np.array([_DISAGREEMENT] * FOLDS + [1])

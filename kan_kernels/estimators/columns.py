@@ -6,6 +6,7 @@ Each column gives one or more inputs. An indicator is an input that marks a leve
 import datetime
 from collections.abc import Hashable
 from dataclasses import dataclass
+from enum import Enum
 from numbers import Real
 
 import numpy as np
@@ -19,6 +20,7 @@ from kan_kernels.data.tables import column_names
 Array = NDArray[np.float64]
 
 MISSING = "missing"
+_LEAST_RARE_ROWS = 5  # from so many on, the rows of rare levels share a level of their own
 _MOST_LEVELS = 256  # each is an input, so only the commonest get an effect of their own
 # A column of text that holds many different numbers and a few other words is one of numbers, in
 # which those words, such as "?" or "n.a.", mark the gaps.
@@ -35,6 +37,15 @@ _EPOCH = pd.Timestamp(0)
 _DAY = pd.Timedelta(days=1)
 # A date's place in each cycle is an input if the training rows span two cycles. In days:
 _CYCLES = {"hour": 1, "day_of_week": 7, "day_of_year": 365}
+
+
+class Pooled(Enum):
+    """The level that stands for all rare ones. No value in a table equals it."""
+
+    RARE = "(other)"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 @dataclass(frozen=True)
@@ -86,7 +97,8 @@ class DateColumn:
 class CategoryColumn:
     """An indicator for each level; None is the level of the gaps. Two levels need only one.
 
-    A rare or unseen level is read as the training rows' shares, which gives it the average effect.
+    A rare or unseen level is read as `Pooled.RARE`, if that is a level. Otherwise it is read as the
+    training rows' shares, which gives it the average effect.
     """
 
     name: str
@@ -116,7 +128,8 @@ class CategoryColumn:
         """Each value's place among the levels, or -1."""
         codes, found = _factorize(self.name, values)
         known = {level: place for place, level in enumerate(self.levels)}
-        return np.array([known.get(level, -1) for level in (*found, None)])[codes]
+        unknown = known.get(Pooled.RARE, -1)
+        return np.array([known.get(level, unknown) for level in (*found, None)])[codes]
 
     def encode_places(self, places: NDArray[np.intp]) -> Array:
         return np.vstack([np.eye(len(self.levels)), self.shares])[:, self._first :][places]
@@ -233,8 +246,11 @@ def _category_column(name: str, values: pd.Series) -> CategoryColumn:
         order = sorted(range(len(found)), key=lambda place: str(found[place]))
     commonest = sorted([*order, len(found)], key=lambda place: -counts[place])[:_MOST_LEVELS]
     # One row cannot show a level's effect. This also leaves out names and other identifiers.
-    repeated = {place for place in commonest if counts[place] > 1} or {commonest[0]}
+    repeated = {place for place in commonest if counts[place] > 1}
     kept = [place for place in (*order, len(found)) if place in repeated]
+    if (rare := len(values) - counts[kept].sum()) >= _LEAST_RARE_ROWS:
+        kept, levels, counts = [*kept, len(levels)], [*levels, Pooled.RARE], np.append(counts, rare)
+    kept = kept or commonest[:1]
     shares = counts[kept] / counts[kept].sum()
     return CategoryColumn(name, tuple(levels[place] for place in kept), tuple(shares.tolist()))
 

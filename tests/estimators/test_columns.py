@@ -59,6 +59,11 @@ def test_rare_and_unseen_levels_get_the_average(dtype):
     assert inputs.tolist() == [[0, 1, 0], [0, 0, 1], [0.5, 0.25, 0.25], [0.5, 0.25, 0.25]]
 
 
+def test_many_rare_levels_share_one():
+    names, inputs = encoded([None] * 9 + [f"cabin {n}" for n in range(5)], [None, "cabin 2", "new"])
+    assert (names, inputs.tolist()) == (["a=(other)"], [[0], [1], [1]])
+
+
 def test_numbered_categories_stay_categories():
     names, inputs = encoded(pd.Categorical([30, 10, 20] * 2), [20.0, np.nan])
     assert names == ["a=10", "a=20", "a=30"]
