@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks.case import OURS
 from benchmarks.report import table
+from benchmarks.tabular import summary
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parent.parent / "docs/benchmarks.md"
@@ -151,6 +152,7 @@ def render(page: str) -> str:
     """Each `<!-- KIND: FILE -->` is followed by that kind of table, made from that file."""
     makers = (layers, convolutions, compare, sweep, growth, limits, equations, solving, plain)
     kinds = {kind.__name__: kind for kind in makers}
+    kinds |= {kind.__name__: kind for kind in (summary.errors, summary.ratios, summary.times)}
 
     def filled(match: re.Match[str]) -> str:
         results = json.loads((RESULTS / match[2]).read_text())["results"]

@@ -60,7 +60,7 @@ def _peers(results: Results) -> list[str]:
 def _means(result: dict[str, Any], peer: str, measure: str) -> tuple[float, float] | None:
     """Ours and the peer's, over the folds that both have run."""
     pairs = list(zip(*(result["scores"].get(name, []) for name in (OURS, peer)), strict=False))
-    if not pairs or measure not in pairs[0][0]:
+    if not pairs or any(measure not in score for score in pairs[0]):
         return None
     return mean(ours[measure] for ours, _ in pairs), mean(theirs[measure] for _, theirs in pairs)
 
