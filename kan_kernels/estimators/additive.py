@@ -168,7 +168,9 @@ class _Regression:
         determined = (1 - before[:, None] * self._as_weights(variances)).sum(1).clip(min=0)
         if not self.problem.has_classes:
             errors = np.square(self.matrix @ self.weights - self.targets)[:, 0]
-            self.noise = self.problem.weights @ errors / max(len(errors) - determined.sum(), 1)
+            self.noise = float(self.problem.weights @ errors) / max(
+                len(errors) - determined.sum(), 1
+            )
         tiny = np.finfo(float).eps
         counts = np.bincount(groups, determined[1:]) + tiny
         energies = np.bincount(groups, np.square(self.weights[1:]).sum(1)) + tiny**2

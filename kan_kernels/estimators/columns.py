@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_array
 
 from kan_kernels.data.tables import column_names
 
-Array = NDArray[np.float64]
+Array = NDArray[np.floating]
 
 MISSING = "missing"
 _LEAST_RARE_ROWS = 5  # from so many on, the rows of rare levels share a level of their own
@@ -181,7 +181,7 @@ def as_frame(table: ArrayLike) -> pd.DataFrame:
         frame = pd.DataFrame({name: np.asarray(table[name]) for name in table.columns})  # type: ignore[call-overload, index]
     else:
         if isinstance(table, np.ma.MaskedArray):
-            table = table.astype(np.float64).filled(np.nan)
+            table = np.ma.filled(table.astype(np.float64), np.nan)
         # NumPy would turn the numbers in a list into text, if it held any text.
         dtype = object if isinstance(table, list | tuple) else None
         frame = pd.DataFrame(check_array(table, dtype=dtype, ensure_all_finite=False), copy=False)

@@ -1,6 +1,7 @@
 """Each column's effect: its partial dependence, centred on the rows."""
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import stats
 
 from kan_kernels.estimators.columns import (
@@ -102,7 +103,7 @@ class _Settings:
         self.shares = counts / counts.sum()
 
 
-def _dependence(model: KAN, rows: Array, inputs: Array, settings: Array) -> Array:
+def _dependence(model: KAN, rows: Array, inputs: NDArray[np.intp], settings: Array) -> Array:
     """`(settings, outputs)`: the mean output over the rows, with each setting of these inputs."""
     if model.depth == 1:  # the other inputs only add a constant
         rows = rows[np.isnan(settings).any() | (np.arange(len(rows)) == 0)]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -176,7 +177,8 @@ def fit_networks(
         own = scores.numpy()[np.arange(len(scores)), tuning.folds].astype(np.float64)
         losses = np.bincount(tuning.folds, tuning.losses(own), FOLDS)
         improved = losses < lowest
-        lowest[improved], best[improved] = losses[improved], average[improved]
+        lowest[improved] = losses[improved]
+        best = average.where(torch.from_numpy(improved)[:, None], best)
         held_out[improved[tuning.folds]] = own[improved[tuning.folds]]
         history["train_loss"].append(problem.reported(loss.item()))
         history["test_loss"].append(problem.reported(losses.sum() / len(own)))
@@ -229,5 +231,5 @@ def _block_diagonal(weights: Tensor) -> Tensor:
     return weights.movedim(0, -1).diag_embed(dim1=0, dim2=-2).flatten(-2).flatten(0, 1)
 
 
-def _tensor(values: Array) -> Tensor:
+def _tensor(values: ArrayLike) -> Tensor:
     return torch.from_numpy(np.array(values, np.float32, order="C"))

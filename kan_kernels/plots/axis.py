@@ -32,7 +32,8 @@ class Axis(NamedTuple):
     def spread(self, count: int) -> Array:
         """Values that look evenly spaced."""
         if self.scale == "asinh":
-            positions = np.linspace(*self.position(np.array([self.low, self.high])), count)
+            first, last = self.position(np.array([self.low, self.high]))
+            positions = np.linspace(first, last, count)
             return (self.width * np.sinh(positions)).clip(self.low, self.high)
         return (np.geomspace if self.scale == "log" else np.linspace)(self.low, self.high, count)
 

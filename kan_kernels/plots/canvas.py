@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Array = NDArray[np.float64]
+Array = NDArray[np.floating]
 Names = Sequence[object]  # each is text, TeX between dollar signs, or a SymPy expression
 
 SPLINE_COLOUR = "#1f3b73"

@@ -92,8 +92,8 @@ class Sheet:
         vertices, codes, advance = [], [], 0.0
         for character in text:
             outline, width = _glyph(character)
-            vertices.append(outline.vertices + (advance, 0))
-            codes.append(outline.codes)
+            vertices.append(np.asarray(outline.vertices) + (advance, 0))
+            codes.append(np.asarray(outline.codes))
             advance += width
         if text:
             points = (np.concatenate(vertices) - (align * advance, 0)) * _DIGIT_HEIGHT + place
@@ -138,8 +138,8 @@ class Sheet:
         scatter(self.nodes["+"] + self.nodes["×"], 190, c="w", edgecolors="0.2")
         scatter(self.nodes["+"], 80, c="0.2", marker="+")
         scatter(self.nodes["×"], 40, c="0.2", marker="x")
-        for place, text, size, options in self.texts:
-            axes.text(*place, text, fontsize=size * zoom, zorder=6, **options)
+        for (x, y), text, size, options in self.texts:
+            axes.text(x, y, text, fontsize=size * zoom, zorder=6, **options)
         if heading:
             axes.text(
                 self.width / 2, ys[1] - 0.08, heading, fontsize=12 * zoom, ha="center", va="top"
