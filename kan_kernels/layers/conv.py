@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -83,8 +83,9 @@ class FusedKANConv(StatefulModule):
         self.groups = positive_int("groups", groups)
         self.padding_mode = padding_mode
         # torch's own layer checks how these fit together.
-        sizes: tuple[Any, ...] = (self.kernel_size, self.stride, self.padding, self.dilation)
-        self.torch_class(in_channels, out_channels, *sizes, groups, False, padding_mode, "meta")
+        make: Callable[..., nn.Module] = self.torch_class
+        sizes = (self.kernel_size, self.stride, self.padding, self.dilation)
+        make(in_channels, out_channels, *sizes, groups, False, padding_mode, "meta")
 
         self.grid_size, self.spline_order, self.grid_range = grid_size, spline_order, grid_range
         self.outside, self.base_activation, self.basis = outside, base_activation, basis
@@ -116,7 +117,7 @@ class FusedKANConv(StatefulModule):
         y = kan_conv(x, geometry, self._kernel_basis(), self.knots, weights, self.base_activation)
         if before != after:  # "same" pads an even kernel less in front
             starts = (slice(more - less, None) for less, more in zip(before, after, strict=True))
-            y = y[(..., *starts)].clone()
+            y = y[(slice(None), slice(None), *starts)].clone()
         return y if is_batch else y.squeeze(0)
 
     def reset_parameters(self, generator: Generator = None) -> None:
@@ -260,8 +261,8 @@ class FusedKANConv(StatefulModule):
         shared: dict[str, Any] = {"base_activation": self.base_activation, "generator": generator}
         if basis is not None:
             return BasisKANLayer(*arguments, basis=basis, **shared)
-        splines = {name: getattr(self, name) for name in _SPLINE_DEFAULTS}
-        return FusedKANLayer(*arguments, **splines, **shared)
+        shared |= {name: getattr(self, name) for name in _SPLINE_DEFAULTS}
+        return FusedKANLayer(*arguments, **shared)
 
     def _take_tensors(self, edges: FusedKANLayer | BasisKANLayer) -> None:
         for name in _WEIGHTS:

@@ -48,17 +48,17 @@ class EdgeRules(FusedOp[OptionsT]):
     ) -> Tensors:
         wanted: EdgeFields[bool] = EdgeFields._make(needs)
         if not wanted.factor:
-            return super().run_backward(call, needs, grad, saved)
+            return FusedOp.run_backward(self, call, needs, grad, saved)
         # The factor's gradient is the input's gradient one order down, so no kernel computes it.
         self.check_backward(call.options, needs, grad, saved)
         lower = Call(self, call.backend, call.options.differentiated(-1))
         without_factor = EdgeInputs._make(saved)._replace(factor=None)
         only_x = NO_EDGE_NEEDS._replace(x=True)
-        by_factor, *_ = super().run_backward(lower, only_x, grad, without_factor)
+        by_factor, *_ = FusedOp.run_backward(self, lower, only_x, grad, without_factor)
         wanted = wanted._replace(factor=False)
         found = NO_EDGE_GRADIENTS
         if any(wanted):
-            found = EdgeFields._make(super().run_backward(call, wanted, grad, saved))
+            found = EdgeFields._make(FusedOp.run_backward(self, call, wanted, grad, saved))
         return found._replace(factor=by_factor)
 
     def jvp(self, call: Call[OptionsT], inputs: Tensors, directions: Tensors) -> Tensor:

@@ -121,7 +121,7 @@ def _views(tensors: Tensors, geometry: Geometry, phase: _Phase) -> EdgeFields[Te
     """A phase's pixels and taps, in the op's grouped inputs or in their gradients."""
 
     def pixels(images: Tensor | None) -> Tensor | None:
-        return None if images is None else images[(..., *phase.pixels, slice(None))]
+        return None if images is None else images[(slice(None),) * 2 + phase.pixels]
 
     def taps(weights: Tensor | None) -> Tensor | None:
         if weights is None:

@@ -70,7 +70,7 @@ def backward(
 ) -> Tensors:
     inputs, geometry = EdgeInputs._make(tensors), options.geometry()
     x, grad = options.channels_first(inputs.x), options.channels_first(grad)
-    found = EdgeFields._make(
+    found: EdgeFields[Tensor | None] = EdgeFields._make(
         value.new_zeros(value.shape) if needed and value is not None else None
         for needed, value in zip(needs, inputs, strict=True)
     )
