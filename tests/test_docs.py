@@ -59,6 +59,14 @@ def test_the_docstrings_examples_give_what_they_show():
     assert not any(result.failed for result in results)
 
 
+def test_every_public_name_has_a_docstring_with_an_example():
+    modules = (kk, kk.bases, kk.estimators, kk.functional, kk.interop)
+    named = {name: getattr(module, name) for module in modules for name in module.__all__}
+    callables = {name: value for name, value in named.items() if callable(value)}
+    assert len(callables) > 50
+    assert [name for name, value in callables.items() if ">>>" not in (value.__doc__ or "")] == []
+
+
 def test_the_torchrun_example():
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     launcher = [sys.executable, "-m", "torch.distributed.run", *loopback, "--nproc-per-node=2"]

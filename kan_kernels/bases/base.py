@@ -49,6 +49,10 @@ class FusedBasis(Basis):
     The kernels see no instance, only `options` and one row of knots for each input. So the
     mathematics is in static methods, which take `(batch, in)` points and `(in, knots)` knots of the
     same dtype.
+
+    Example:
+        >>> isinstance(kk.bases.Chebyshev(4), kk.bases.FusedBasis)
+        True
     """
 
     numbers: ClassVar[tuple[int, ...]]  # the values of `options.basis` that mean this class

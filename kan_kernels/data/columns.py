@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_SKEWED = 8.0  # `skew` is about 2 for uniform values, 5 for normal and 10 for exponential ones
+_SKEWED = 6.0  # `skew` is about 2 for uniform values, 5 for normal and 7 to 12 for exponential ones
 # The relative errors that a short calculation leaves in each precision.
 SINGLE_ROUNDING = 8 * torch.finfo(torch.float32).eps
 _DOUBLE_ROUNDING = 1024 * torch.finfo(torch.float64).eps

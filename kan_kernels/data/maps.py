@@ -18,6 +18,7 @@ _LEAST_GAIN = 0.1  # and the share of the error that it must save
 _DEGREE = 4  # of the trial polynomials, which bend about as much as a coarse spline
 _RESOLUTION = 1e-4  # a polynomial could magnify finer detail than this, but training would not
 _ROWS_PER_COLUMN = 15  # with fewer, backfitting would explain away the noise as well
+_WILD_ERROR = 2.0  # in standard deviations of the labels
 _LEAST_SPARE = 1e-3  # bounds the held-out error of a row that alone fixes part of a polynomial
 
 
@@ -156,6 +157,8 @@ def _held_out_errors(bases: Tensor, targets: Tensor) -> Tensor:
 
 def _best_trial(errors: Tensor) -> int:
     """Of `(trials, rows)` errors, the lowest that is clearly below the first trial's, else 0."""
+    # One wild error would add so much variance that the map which avoids it seemed no better.
+    errors = errors.clamp(max=_WILD_ERROR)
     gains = errors[0] - errors
     clear = gains.mean(1) > _SIGNIFICANT * gains.std(1) / math.sqrt(errors.shape[1])
     clear &= gains.mean(1) > _LEAST_GAIN * errors[0].mean()

@@ -15,7 +15,7 @@ class BasisKANLayer(FusedLayer):
     """A KAN layer whose edges are weighted sums of any basis, in the place of an `nn.Linear`.
 
     `y[o] = bias[o] + Σ_i base_weight[i,o] · base_activation(x[i])
-                    + Σ_i Σ_c coefficients[i,c,o] · basis(x[i])[c]`
+    + Σ_i Σ_c coefficients[i,c,o] · basis(x[i])[c]`
 
     It maps `(..., in_features)` to `(..., out_features)`.
 

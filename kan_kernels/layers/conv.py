@@ -322,10 +322,9 @@ class FusedKANConv2d(FusedKANConv):
     batch, to `out_channels`, and keeps a channels-last memory format.
 
     Args:
-        in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias,
-            padding_mode, device, dtype: as in `nn.Conv2d`.
-        grid_size, spline_order, grid_range, base_activation, outside: as in `FusedKANLayer`. Each
-            input channel has one grid, which its taps share.
+        in_channels: as in `nn.Conv2d`, and so are the arguments up to `dtype`.
+        grid_size: as in `FusedKANLayer`, and so are `spline_order`, `grid_range`, `outside` and
+            `base_activation`. Each input channel has one grid, which its taps share.
         basis: one of `kan_kernels.bases`, or a `Basis` of your own, in place of the splines.
         generator: draws the starting weights in place of torch's global generator.
 

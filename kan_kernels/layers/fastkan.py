@@ -19,7 +19,7 @@ class FusedFastKANLayer(FusedLayer):
 
     With `z = LayerNorm(x)` and h the spacing of the `num_grids` centres over `grid_range`,
     `y[o] = bias[o] + Σ_i base_weight[i,o] · base_activation(x[i])
-                    + Σ_i Σ_g coefficients[i,g,o] · exp(-((z[i] - centres[g]) / h)²)`.
+    + Σ_i Σ_g coefficients[i,g,o] · exp(-((z[i] - centres[g]) / h)²)`.
 
     Args:
         layernorm: True, False, or "auto", which leaves it out below four inputs.

@@ -23,7 +23,7 @@ class FusedKANLayer(SplineLayer):
     """A learnable spline on every edge, in the place of an `nn.Linear`.
 
     `y[o] = bias[o] + Σ_i base_weight[i,o] · base_activation(x[i])
-                    + spline_scale[i,o] · Σ_c coefficients[i,c,o] · B_c(x[i])`
+    + spline_scale[i,o] · Σ_c coefficients[i,c,o] · B_c(x[i])`
 
     Args:
         grid_size: the number of intervals G in `grid_range`.
@@ -109,7 +109,7 @@ class FusedKANLayer(SplineLayer):
         return self.knots, self.coefficients, scale, base_weight
 
     def edge_statistics(self, x: Tensor, mask: Tensor | None = None) -> EdgeStatistics:
-        """The mean of |φ|, and the mean and spread of φ, for every edge over the rows of x.
+        """The mean of `|φ|`, and the mean and spread of φ, for every edge over the rows of x.
 
         Args:
             x: `(..., in)` inputs.
@@ -129,7 +129,7 @@ class FusedKANLayer(SplineLayer):
     def sparsity_penalty(
         self, x: Tensor, lamb_l1: float = 1.0, lamb_entropy: float = 2.0
     ) -> Tensor:
-        """The L1 and entropy penalty on the edges' mean |φ(x)|; add a multiple to the loss.
+        """The L1 and entropy penalty on the edges' mean `|φ(x)|`; add a multiple to the loss.
 
         Args:
             x: `(..., in)` inputs.

@@ -87,7 +87,14 @@ def plot_importance(
 
 
 def plot_history(*histories: Mapping[str, Sequence[float]]) -> "Figure":
-    """Draw the histories that `fit` returned, end to end: losses, then the penalty and metrics."""
+    """Draw the histories that `fit` returned, end to end: losses, then the penalty and metrics.
+
+    Args:
+        histories: one dictionary from each call of `fit`.
+
+    Example:
+        >>> figure = kk.plot_history({"train_loss": [1.0, 0.1]}, {"train_loss": [0.05, 0.01]})
+    """
     names = list(dict.fromkeys(name for history in histories for name in history))
     if not histories or any("train_loss" not in history for history in histories):
         raise ValueError("plot_history takes one or more of the dictionaries that fit returns")

@@ -119,6 +119,16 @@ def test_exact_polynomials_of_skewed_columns_stay_exact(law):
     assert model.fit_count == 1
 
 
+@pytest.mark.parametrize("seed", [1, 3])
+def test_a_mildly_skewed_column_with_one_far_row_gives_no_wild_answer(seed):
+    draw = np.random.default_rng(seed)
+    x = draw.exponential(size=(400, 1)) + 1e-3
+    y = np.log(x[:, 0]) + 0.3 * draw.normal(size=400)
+    model, inside = kk.KAN([1, 1], grid=10, seed=0), np.geomspace(x.min(0), x.max(0), 500)
+    model.fit(x, y, **QUIET)
+    assert np.abs(model.predict(inside).ravel() - np.log(inside[:, 0])).max() < 0.6 * y.std()
+
+
 def test_editing_a_model_keeps_its_warp():
     x, y = table(200)
     x = np.c_[np.zeros(200), x[:, 0], np.exp(8 * x[:, 1])]
