@@ -44,7 +44,8 @@ def from_csv(path: Path) -> Table:
     except ValueError as error:
         raise ValueError(f"{path} is not a comma-separated UTF-8 table: {error}") from error
     # With fewer names than fields, pandas would silently take the first fields as an index.
-    if frame.shape[1] < 2 or not isinstance(frame.index, pd.RangeIndex):
+    has_title = frame.columns[-1].startswith("Unnamed: ")
+    if has_title or frame.shape[1] < 2 or not isinstance(frame.index, pd.RangeIndex):
         raise ValueError(f"the first line of {path} must name every column, with commas between")
     table = labelled(frame, frame.columns[-1])
     if len(table.y) < 2 * FOLDS:

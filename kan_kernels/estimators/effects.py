@@ -74,7 +74,8 @@ class _Settings:
     """
 
     def __init__(self, column: Column, data: Array) -> None:
-        self.places = self.known = np.zeros(0)
+        self.places: Array = np.zeros(0)
+        self.known: Array = np.zeros(0)
         if isinstance(column, CategoryColumn):
             self.labels, self.shares = column.labels, np.array(column.shares)
             self.values = column.encode_places(np.arange(len(column.levels)))
