@@ -113,11 +113,12 @@ def splines(plan: Plan) -> Steps:
 def layers(plan: Plan) -> Steps:
     yield plan.layers("fastkan", "bfloat16", 65536, 64, 64, 8)
     yield plan.layers("rbf", "float32", 65536, 16, 256)
-    yield plan.layers("chebyshev", "bfloat16", 65536, 64, 64, 4)
+    # In half precision the peer that takes an arc cosine has no finite gradient.
+    yield plan.layers("chebyshev", "float32", 65536, 64, 64, 4)
     yield plan.layers("conv", "float32", 256, 32, 64, 32, 5)
     yield plan.layers("fastkan", "bfloat16", 65536, 256, 256, 8)
     yield plan.layers("rbf", "float32", 65536, 64, 256)
-    yield plan.layers("chebyshev", "bfloat16", 65536, 256, 256, 4)
+    yield plan.layers("chebyshev", "float32", 65536, 256, 256, 4)
     yield plan.layers("fourier", "float32", 65536, 64, 64, 8)
 
 
