@@ -58,7 +58,10 @@ def test_shapes(target, dtype, shape):
         dtype is torch.float64 or math.prod(shape) > 1.6e6 or shape[3] > 99
     ):
         pytest.skip("too slow in the interpreter")
-    check(target, make_inputs(*shape, dtype=dtype, device=target.device))
+    inputs = make_inputs(*shape, dtype=dtype, device=target.device)
+    if math.prod(shape) == 1:  # the tolerance is relative, so the only sum must not cancel
+        inputs[2].data.abs_()
+    check(target, inputs)
 
 
 def test_random_shapes_and_options(target):

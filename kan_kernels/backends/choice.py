@@ -17,6 +17,7 @@ from kan_kernels.backends.tracing import is_capturing, needs_plain_torch
 
 AUTO, AUTOTUNE = "auto", "autotune"
 
+_NO_CPU_KERNELS = "kan_kernels runs CPU tensors on its slower dense back end: {}."
 _warned: set[str] = set()
 
 
@@ -63,7 +64,7 @@ def cannot_serve(name: str, reason: str) -> RuntimeError:
 def _can_serve(name: str, call: KernelCall) -> bool:
     if refusal(name, call.op, call.x, call.weights, call.options):
         if name == "cpu" and cpu.ABSENCE:
-            _warn_once(f"kan_kernels runs CPU tensors on its slower dense back end: {cpu.ABSENCE}.")
+            _warn_once(_NO_CPU_KERNELS.format(cpu.ABSENCE))
         return False
     if not first_use.applies(name, call.x):
         return True

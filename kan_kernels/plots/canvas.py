@@ -21,7 +21,7 @@ def new_figure(width: float, height: float, layout: Literal["constrained"] | Non
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError('plots need matplotlib: pip install "kan_kernels[plot]"') from error
+        raise ImportError("plots need matplotlib: pip install matplotlib") from error
     return pyplot.figure(figsize=(width, height), layout=layout)
 
 

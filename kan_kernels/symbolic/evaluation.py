@@ -99,7 +99,7 @@ class Program:
         self.slots: list[Slot] = []
         self.sums: dict[Path, SumNode] = {}
         self.terms: dict[Path, TermNode] = {}
-        self._parameters: Array | None = None
+        self._last_parameters: Array | None = None
         self.root = SumNode(formula, (), self)
         self.start = np.array([self.parameter(i, slot.value) for i, slot in enumerate(self.slots)])
 
@@ -119,12 +119,14 @@ class Program:
 
     def values(self, parameters: Array) -> Array:
         """The `(rows,)` values. A call with the same array as the last one costs nothing."""
-        if parameters is not self._parameters:
+        if parameters is not self._last_parameters:
             values = self.root.forward(parameters)
-            self._parameters = parameters
+            self._last_parameters = parameters
             is_array = isinstance(values, np.ndarray) and values.ndim
-            self._values = np.asarray(values) if is_array else np.full(len(self.points.x.T), values)
-        return self._values
+            self._last_values = (
+                np.asarray(values) if is_array else np.full(len(self.points.x.T), values)
+            )
+        return self._last_values
 
     def jacobian(self, parameters: Array, weights: Array) -> tuple[Array, Array]:
         """The values, and the `(constants, rows)` derivatives of the values times `weights`."""
