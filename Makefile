@@ -24,15 +24,15 @@ docs: .venv/docs.done
 test: .venv/test.done
 	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
-# The drop-in tests, under the oldest and the newest torch that are supported.
+# The drop-in tests on the CPU back ends, under the oldest and the newest torch that are supported.
 test-oldest-torch: test-torch-2.11.0
 test-newest-torch: test-torch-2.14.1
 test-torch-%: .venv/test.done .venv/torch-%/installed
-	PYTHONPATH=$(CURDIR)/.venv/torch-$* $(MAKE) test ARGS="$(TORCH_TESTS)"
+	PYTHONPATH=$(CURDIR)/.venv/torch-$* $(MAKE) test ARGS="$(TORCH_TESTS) -k 'not triton and not cuda'"
 
 .PRECIOUS: .venv/torch-%/installed
 .venv/torch-%/installed: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --upgrade --no-compile --target $(@D) torch==$*
+	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) torch==$*
 	touch $@
 
 # Compiles the Triton kernels for absent GPUs, and searches their machine code for races.

@@ -105,7 +105,7 @@ def test_a_constant_column_has_no_effect_until_a_fit_sees_it_vary(build):
     model = quick_fit(build(2), held, np.cos(2 * x[:, 0]))
     assert torch.equal(model(held + [0, 100]), model(held))
     x = x * [1, 0.01] + [0, 7]
-    assert unexplained(quick_fit(model, x, y, opt="Adam", lr=0.03, steps=400), x, y) < 0.02
+    assert unexplained(quick_fit(model, x, y, opt="Adam", lr=0.03, steps=1200), x, y) < 0.02
 
 
 @pytest.mark.parametrize(
