@@ -69,7 +69,10 @@ def compare(results: Rows) -> str:
         groups[row["match"], row["model"]].append(row)
     lines = [
         [*key, _both(rows, lambda row: row["samples_per_second"] / 1e3)]
-        + [max(row["peak_megabytes"] for row in rows), *(row["curve"][-1][1] for row in rows)]
+        + [
+            max(row["peak_megabytes"] for row in rows),
+            *(statistics.median(row["errors"]) for row in rows),
+        ]
         for key, rows in groups.items()
     ]
     return table(["equal", "model", "thousand samples/s", "peak MB", *tasks], lines)
