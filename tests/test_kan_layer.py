@@ -140,7 +140,8 @@ def test_replace_linear_keeps_ties_and_reports_what_it_cannot_replace():
     hooked.register_forward_hook(lambda module, inputs, output: 2 * output)
     tokens = torch.arange(9)
     expected = model(tokens)
-    with pytest.warns(UserWarning, match=r"2 \(it has forward hooks.*\), 4 \(0 and 4 have tied"):
+    kept = r"2 \(it has forward hooks or backward hooks\), 4 \(0 and 4 have tied"
+    with pytest.warns(UserWarning, match=kept):
         kk.replace_linear(model)
     assert isinstance(model[1], kk.FusedKANLayer)
     assert model[1] is model[3]
