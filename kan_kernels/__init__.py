@@ -1,9 +1,10 @@
 """Fused Kolmogorov-Arnold and RBF layers for PyTorch, and the KAN workflow on top of them."""
 
 import importlib
+import sys
 from types import ModuleType
 
-from kan_kernels import bases, functional, interop
+from kan_kernels import bases, functional, hypothesis, interop
 from kan_kernels.backends.forcing import autotune, use_backend
 from kan_kernels.data.splitting import create_dataset_from_data
 from kan_kernels.functional.derivatives import batch_hessian, batch_jacobian
@@ -19,7 +20,7 @@ from kan_kernels.models.compiler import kanpiler
 from kan_kernels.models.discovery import discover
 from kan_kernels.models.fastkan import FastKAN
 from kan_kernels.models.kan import KAN
-from kan_kernels.models.pykan_names import PACKAGE_ADVICE
+from kan_kernels.models.pykan_names import ModuleAdvice, refuse_name
 from kan_kernels.models.rbf import MRBFN, RBFN
 from kan_kernels.optim.lbfgs import LBFGS
 from kan_kernels.plots import plot_history
@@ -27,8 +28,9 @@ from kan_kernels.symbolic.features import augment_input
 from kan_kernels.symbolic.formulas import ex_round
 from kan_kernels.workflow.data import create_dataset
 from kan_kernels.workflow.equations.solving import solve
+from kan_kernels.workflow.inspecting import get_derivative
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "KAN",
@@ -56,6 +58,8 @@ __all__ = [
     "discover",
     "ex_round",
     "functional",
+    "get_derivative",
+    "hypothesis",
     "interop",
     "kanpiler",
     "plot_history",
@@ -65,10 +69,11 @@ __all__ = [
     "use_backend",
 ]
 
+sys.meta_path.append(ModuleAdvice())
+
 
 def __getattr__(name: str) -> ModuleType:
     if name == "estimators":  # it imports scikit-learn, which is slow and optional
         return importlib.import_module("kan_kernels.estimators")
-    if name in PACKAGE_ADVICE:  # `from kan_kernels import ...` would hide an AttributeError's text
-        raise ImportError(f"kan_kernels has no {name!r}, unlike pykan: {PACKAGE_ADVICE[name]}")
+    refuse_name(name)  # `from kan_kernels import ...` would hide an AttributeError's text
     raise AttributeError(f"module 'kan_kernels' has no attribute {name!r}")

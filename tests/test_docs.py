@@ -60,7 +60,7 @@ def test_the_docstrings_examples_give_what_they_show():
 
 
 def test_every_public_name_has_a_docstring_with_an_example():
-    modules = (kk, kk.bases, kk.estimators, kk.functional, kk.interop)
+    modules = (kk, kk.bases, kk.estimators, kk.functional, kk.hypothesis, kk.interop)
     named = {name: getattr(module, name) for module in modules for name in module.__all__}
     callables = {name: value for name, value in named.items() if callable(value)}
     assert len(callables) > 50

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,11 @@ from kan_kernels.data.tables import Table
 from kan_kernels.functional.activations import Activation
 from kan_kernels.layers.base import Device
 from kan_kernels.layers.stack import KANStack, check_plain_weights
-from kan_kernels.models.pykan_names import MODEL_ADVICE, refuse_options
+from kan_kernels.models import frames, versions
+from kan_kernels.models.pykan_names import MODEL_ADVICE, without_pykans_options
+from kan_kernels.models.versions import versioned
 from kan_kernels.optim.loop import History
+from kan_kernels.plots.tree import plot_tree
 from kan_kernels.symbolic import edges, formulas
 from kan_kernels.workflow import (
     arranging,
@@ -35,9 +38,8 @@ from kan_kernels.workflow.data import points_for
 from kan_kernels.workflow.edge_spline import edge_spline
 from kan_kernels.workflow.storage import SavedModel
 
-# pykan's switches for its own caches and files. They mean nothing here, and are accepted.
-_IDLE_OPTIONS = {"auto_save", "ckpt_path", "save_act", "symbolic_enabled", "grid_eps"}
-_IDLE_FIT_OPTIONS = {"singularity_avoiding", "y_th", "reg_metric"}
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class KAN(KANStack, SavedModel):
@@ -58,6 +60,7 @@ class KAN(KANStack, SavedModel):
         sp_trainable, sb_trainable: whether the splines' scales and the base weights train.
         affine_trainable: whether the sums' biases train; a spline holds a constant anyway.
         sparse_init: whether to give each node edges only to the nearest ones of the next level.
+        auto_save: whether to keep a copy in memory after each fit or edit, for `rewind`.
 
     Example:
         >>> x = torch.linspace(-1, 1, 50)
@@ -86,12 +89,12 @@ class KAN(KANStack, SavedModel):
         sb_trainable: bool = True,
         affine_trainable: bool = False,
         sparse_init: bool = False,
+        auto_save: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
         **idle: object,
     ) -> None:
-        refuse_options("KAN", idle)
-        if unknown := idle.keys() - _IDLE_OPTIONS:
+        if unknown := without_pykans_options("KAN", idle):
             raise TypeError(f"KAN got unexpected arguments: {', '.join(sorted(unknown))}")
         blocks = building.new_blocks(
             width,
@@ -118,6 +121,8 @@ class KAN(KANStack, SavedModel):
                 if weight is not None:
                     weight.requires_grad_(trainable)
         self.to(torch.get_default_device() if device is None else device)
+        if auto_save:
+            versions.start_log(self)
 
     @property
     def width(self) -> list[list[int]]:
@@ -156,10 +161,12 @@ class KAN(KANStack, SavedModel):
             raise TypeError("train(mode) only sets nn.Module's mode; to train on data, call fit")
         return super().train(mode)
 
+    @versioned
     def fit(self, dataset: Data | Loader, labels: Table | None = None, **options: Any) -> History:
-        refuse_options("fit", options)
-        for name in _IDLE_FIT_OPTIONS:
-            options.pop(name, None)
+        options = without_pykans_options("fit", options)
+        if options.pop("save_fig", False):
+            return frames.fit_with_frames(self, dataset, labels, **options)
+        options = {name: options[name] for name in options if name not in frames.FRAME_OPTIONS}
         return fitting.fit(self, dataset, labels, **options)
 
     fit.__doc__ = fitting.fit.__doc__
@@ -181,13 +188,13 @@ class KAN(KANStack, SavedModel):
         grids.update_grids(self.blocks, self.used_columns(points_for(self, x)))
 
     update_grid_from_samples = update_grid
-    refine = grids.refine
-    expand_width = growing.expand_width
-    expand_depth = growing.expand_depth
-    perturb = growing.perturb
-    set_mode = growing.set_mode
-    swap = arranging.swap
-    auto_swap = arranging.auto_swap
+    refine = versioned(grids.refine)
+    expand_width = versioned(growing.expand_width)
+    expand_depth = versioned(growing.expand_depth)
+    perturb = versioned(growing.perturb)
+    set_mode = versioned(growing.set_mode)
+    swap = versioned(arranging.swap)
+    auto_swap = versioned(arranging.auto_swap)
 
     get_act = inspecting.get_act
     get_fun = inspecting.get_fun
@@ -211,23 +218,41 @@ class KAN(KANStack, SavedModel):
         """`(sums, in)` for each layer, as pykan gives them."""
         return [scores.T for scores in self.attribute().edges]
 
-    prune = pruning.prune
-    prune_node = pruning.prune_node
-    prune_edge = pruning.prune_edge
-    prune_input = pruning.prune_input
-    remove_edge = pruning.remove_edge
-    remove_node = pruning.remove_node
+    prune = versioned(pruning.prune)
+    prune_node = versioned(pruning.prune_node)
+    prune_edge = versioned(pruning.prune_edge)
+    prune_input = versioned(pruning.prune_input)
+    remove_edge = versioned(pruning.remove_edge)
+    remove_node = versioned(pruning.remove_node)
 
     suggest_symbolic = edges.suggest_symbolic
-    fix_symbolic = edges.fix_symbolic
-    unfix_symbolic = edges.unfix_symbolic
-    unfix_symbolic_all = edges.unfix_symbolic_all
-    auto_symbolic = edges.auto_symbolic
+    fix_symbolic = versioned(edges.fix_symbolic)
+    unfix_symbolic = versioned(edges.unfix_symbolic)
+    unfix_symbolic_all = versioned(edges.unfix_symbolic_all)
+    auto_symbolic = versioned(edges.auto_symbolic)
     symbolic_formula = formulas.symbolic_formula
 
     plot = plots.plot_network
     plot_edge = plots.plot_edge
     plot_importance = plots.plot_importance
+
+    def tree(self, x: Data | None = None, **options: Any) -> "Figure":
+        """Draw which inputs act together, as `kk.hypothesis.plot_tree` does.
+
+        Args:
+            x: `(rows, in)` points; by default those that `fit` kept.
+            options: for `plot_tree`.
+
+        Example:
+            >>> figure = kk.KAN([2, 1]).tree(in_var=["a", "b"])
+            >>> [text.get_text() for text in figure.axes[0].texts]
+            ['a', 'b', '+']
+        """
+        return plot_tree(self, points_for(self, x), **options)
+
+    auto_save = property(versions.keeps_versions)
+    history = versions.history
+    rewind = checkout = versions.rewind
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
         try:

@@ -1,6 +1,8 @@
 """What to use in place of each name that pykan has and this package lacks."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Mapping
+from typing import Any
 
 _PACKAGE = {
     "use kk.KAN, which has multiplication nodes": "MultKAN",
@@ -10,19 +12,18 @@ _PACKAGE = {
     "use an nn.Sequential, or import pykan's own from kan.MLP": "MLP",
     "use KAN(..., sparse_init=True)": "sparse_mask",
     "use torch.nn.utils.parameters_to_vector": "model2param",
-    "use torch.func.grad or torch.func.hessian, with torch.func.functional_call": "get_derivative",
     "import pykan's own from kan.feynman": "feynman get_feynman_dataset",
     "use kk.bases.BSpline, which maps x to every basis function": "spline B_batch extend_grid",
     "use kk.FusedKANLayer, and its with_knots": "coef2curve curve2coef",
-    "pykan's own works on these models too: import it from kan.hypothesis": (
-        "hypothesis plot_tree detect_separability test_separability test_general_separability "
-        "test_symmetry test_symmetry_var"
+    "import it from kan_kernels.hypothesis": (
+        "plot_tree detect_separability test_separability test_general_separability test_symmetry "
+        "test_symmetry_var"
     ),
     "import each name from kan_kernels itself": "utils compiler",
     "import it yourself": "torch nn np plt sympy tqdm",
 }
 _MODEL = {
-    "keep a model.copy() to go back to": "rewind checkout history log_history auto_save",
+    "use KAN(..., auto_save=True), and model.history()": "log_history state_id",
     "delete the call, as a forward pass keeps nothing here": "speed disable_symbolic_in_fit",
     "use model.auto_swap()": "auto_swap_l connection_cost",
     "use model.layers[l].splines, which has knots and coefficients": "act_fun",
@@ -39,14 +40,22 @@ _MODEL = {
     "use model.width": "n_sum n_mult",
     "use model.predict(x), or the test_loss that fit returns": "evaluate",
     "use model.remove_edge(l, i, j) for each edge that leaves the module": "module",
-    "use pykan's own kan.hypothesis.plot_tree(model, x)": "tree",
 }
 _OPTIONS = {
     "use noise_scale and scale_base_sigma": "noise_scale_base",
-    "call model.plot().savefig(path) from a metric, which then returns any number": (
-        "save_fig save_fig_freq img_folder in_vars out_vars beta"
-    ),
     "use kk.solve, or a loop of your own with kk.LBFGS": "pred_fn",
+}
+# pykan's switches for its own caches and files. No result depends on them.
+_IDLE_OPTIONS = {"KAN": ("ckpt_path", "save_act", "symbolic_enabled"), "fit": ()}
+# These would change pykan's result, so the user is told what happens instead.
+_SINGULARITIES = "a fit keeps the last weights at which every formula is finite"
+_IGNORED_OPTIONS = {
+    "KAN": {"grid_eps": "half of the knots' density always follows the data, and half is even"},
+    "fit": {
+        "reg_metric": "the penalty always scores an edge by its spline's standard deviation",
+        "singularity_avoiding": _SINGULARITIES,
+        "y_th": _SINGULARITIES,
+    },
 }
 
 
@@ -57,8 +66,29 @@ def _by_name(groups: dict[str, str]) -> dict[str, str]:
 PACKAGE_ADVICE, MODEL_ADVICE, OPTION_ADVICE = map(_by_name, (_PACKAGE, _MODEL, _OPTIONS))
 
 
-def refuse_options(caller: str, names: Iterable[str]) -> None:
-    """Raise TypeError for the first of these that only pykan has."""
-    for name in names:
+def without_pykans_options(caller: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The other options. Of pykan's own, some raise and some give a warning."""
+    ignored = _IGNORED_OPTIONS[caller]
+    for name, value in options.items():
         if name in OPTION_ADVICE:
             raise TypeError(f"{caller} has no option {name!r}: {OPTION_ADVICE[name]}")
+        if name in ignored and value is not False:
+            level = 4 if caller == "fit" else 3  # `fit` is inside a decorator
+            warnings.warn(f"{caller} ignores {name}: {ignored[name]}", stacklevel=level)
+    dropped = {*ignored, *_IDLE_OPTIONS[caller]}
+    return {name: value for name, value in options.items() if name not in dropped}
+
+
+def refuse_name(name: str) -> None:
+    """Raise ImportError if pykan has a module, class or function of this name."""
+    if name in PACKAGE_ADVICE:
+        raise ImportError(f"kan_kernels has no {name!r}, unlike pykan: {PACKAGE_ADVICE[name]}")
+
+
+class ModuleAdvice:
+    """The last finder in `sys.meta_path`, which `from kan_kernels.utils import ...` reaches."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        package, _, module = name.partition(".")
+        if package == "kan_kernels":
+            refuse_name(module)

@@ -1,12 +1,17 @@
-"""Choose the rows that a model is judged on, and read an edge's values there."""
+"""Look inside a model: an edge's values on chosen rows, and the shape of the loss."""
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from kan_kernels.data.datasets import Data
 from kan_kernels.data.sampling import bounded_rows
+from kan_kernels.functional.derivatives import batch_hessian, batch_jacobian
 from kan_kernels.layers.stack import KANStack, Sample
 from kan_kernels.workflow.data import points_for
+
+_MOST_HESSIAN_WEIGHTS = 10_000  # it takes a backward pass for each, and then 0.8 GB in float64
 
 
 def get_act(stack: KANStack, x: Data | None = None) -> None:
@@ -74,3 +79,40 @@ def get_range(
     if verbose:
         print("x from {:.4g} to {:.4g}, y from {:.4g} to {:.4g}".format(*ends))
     return ends
+
+
+def get_derivative(
+    model: nn.Module, inputs: Tensor, labels: Tensor, derivative: str = "hessian"
+) -> Tensor:
+    """The derivatives of the mean squared error by a module's n parameters, frozen ones too.
+
+    The Hessian's eigenvalues show how many directions the data determines.
+
+    Args:
+        model: any module. Its parameters count in the order of `parameters()`.
+        inputs, labels: `(rows, in)` points, and their `(rows, out)` or `(rows,)` labels.
+        derivative: "hessian" gives `(1, n, n)`, for n up to 10,000. "jacobian" gives `(1, n)`.
+
+    Example:
+        >>> kk.get_derivative(nn.Linear(1, 1), torch.tensor([[3.0]]), torch.zeros(1)).tolist()
+        [[[18.0, 6.0], [6.0, 2.0]]]
+    """
+    if derivative not in ("hessian", "jacobian"):
+        raise ValueError(f'derivative must be "hessian" or "jacobian", got {derivative!r}')
+    weights = dict(model.named_parameters())
+    sizes = [weight.numel() for weight in weights.values()]
+    if derivative == "hessian" and sum(sizes) > _MOST_HESSIAN_WEIGHTS:
+        raise ValueError(f"a Hessian takes {_MOST_HESSIAN_WEIGHTS} parameters, not {sum(sizes)}")
+
+    def loss(flat: Tensor) -> Tensor:
+        parts = zip(weights.items(), flat[0].split(sizes), strict=True)
+        values = {name: part.view_as(weight) for (name, weight), part in parts}
+        outputs = torch.func.functional_call(model, values, (inputs,))
+        if labels.shape not in (outputs.shape, outputs.squeeze(-1).shape):
+            raise ValueError(
+                f"labels must have shape {tuple(outputs.shape)}, got {tuple(labels.shape)}"
+            )
+        return (outputs - labels.view_as(outputs)).square().mean()[None]
+
+    start = nn.utils.parameters_to_vector(weights.values()).detach()[None]
+    return (batch_hessian if derivative == "hessian" else batch_jacobian)(loss, start)

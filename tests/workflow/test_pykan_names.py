@@ -1,4 +1,5 @@
 import io
+import pickle
 
 import kan
 import numpy as np
@@ -166,9 +167,76 @@ def test_each_of_pykans_names_exists_or_says_what_to_use():
     assert functions - set(kk.__all__) <= PACKAGE_ADVICE.keys()
     assert not any(hasattr(model, name) for name in MODEL_ADVICE)
     assert not PACKAGE_ADVICE.keys() & vars(kk)
-    with pytest.raises(AttributeError, match="model.copy"):
-        model.rewind("0.1")
+    with pytest.raises(AttributeError, match="model.activations"):
+        model.acts  # noqa: B018
     with pytest.raises(ImportError, match="kk.FusedKANLayer"):
         from kan_kernels import KANLayer  # noqa: F401
-    with pytest.raises(TypeError, match="savefig"):
-        model.fit(torch.rand(9, 2), torch.rand(9), save_fig=True)
+    with pytest.raises(ImportError, match="from kan_kernels itself"):
+        from kan_kernels.utils import create_dataset  # noqa: F401
+    with pytest.raises(ImportError, match="use kk.KAN"):
+        from kan_kernels.MultKAN import MultKAN  # noqa: F401
+
+
+def test_an_option_that_would_change_pykans_result_is_not_dropped_silently():
+    x = torch.rand(9, 2)
+    with pytest.warns(UserWarning, match="ignores grid_eps") as caught:
+        model = kk.KAN([2, 1], grid_eps=1.0, save_act=False)
+    with pytest.warns(UserWarning, match="ignores reg_metric") as more:
+        model.fit(x, x[:, 0], steps=1, reg_metric="node_backward", **QUIET)
+    assert [warning.filename for warning in (*caught, *more)] == [__file__] * 2
+    with pytest.raises(TypeError, match="kk.solve"):
+        model.fit(x, x[:, 0], pred_fn=None)
+    with pytest.raises(TypeError, match="unexpected arguments: reg_metric"):
+        kk.KAN([2, 1], reg_metric="node_backward")
+
+
+def test_rewind_gives_each_version_back_and_overwrites_none():
+    x, model = torch.rand(40, 2), kk.KAN([2, 2, 1], seed=0, auto_save=True)
+    outputs = [model(x)]
+    model.fit(x, x.sum(1), steps=2, restarts=1, **QUIET)
+    outputs.append(model(x))
+    model = model.prune_node(active_neurons_id=[[0]], verbose=False)
+    outputs.append(model(x))
+    model.fix_symbolic(0, 0, 0, "sin", fit_params_bool=False, verbose=False)
+    outputs.append(model(x))
+    branch = model.rewind("0.1")
+    branch.remove_edge(0, 0, 0)
+    assert list(model.history().items())[3:] == [
+        ("0.3", "0.2 -> fix_symbolic"),
+        ("1.2", "0.1 -> remove_edge"),
+    ]
+    assert all(branch.checkout(f"0.{step}")(x).equal(y) for step, y in enumerate(outputs))
+    assert model.rewind("1.2")(x).equal(branch(x))
+    with pytest.raises(ValueError, match="no version '0.9'"):
+        model.rewind("0.9")
+
+    loaded = pickle.loads(pickle.dumps(model))
+    assert model.auto_save and not loaded.auto_save and loaded(x).equal(outputs[-1])
+    with pytest.raises(ValueError, match="auto_save=True"):
+        kk.KAN([2, 1]).rewind("0.0")
+
+
+def test_frames_show_the_steps_and_leave_the_fit_as_it_is(tmp_path):
+    x, options = torch.rand(30, 1), {"opt": "Adam", "steps": 3, "beta": 10, **QUIET}
+    options |= {"img_folder": tmp_path / "frames", "save_fig_freq": 2}
+    plain = kk.KAN([1, 1], seed=0).fit(x, x**2, **options)
+    assert not list(tmp_path.iterdir())
+    assert kk.KAN([1, 1], seed=0).fit(x, x**2, save_fig=True, **options) == plain
+    frames = sorted(tmp_path.glob("frames/*"))
+    assert [path.name for path in frames] == ["0.jpg", "2.jpg"]
+    assert frames[0].read_bytes() != frames[1].read_bytes()
+
+
+def test_the_loss_derivatives_match_differences():
+    x, model = torch.rand(20, 2, dtype=torch.float64), model64([2, 2, 1])
+    y, start = x.sum(1), torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    slopes, hessian = kk.get_derivative(model, x, y, "jacobian"), kk.get_derivative(model, x, y)
+    step, ends = 1e-5 * torch.randn_like(start), []
+    for sign in (1, -1):
+        torch.nn.utils.vector_to_parameters(start + sign * step, model.parameters())
+        loss = (model(x)[:, 0] - y).square().mean().detach()
+        ends.append(torch.cat([loss[None], kk.get_derivative(model, x, y, "jacobian")[0]]))
+    expected = torch.cat([slopes, hessian[0]]) @ step
+    torch.testing.assert_close((ends[0] - ends[1]) / 2, expected, rtol=1e-4, atol=1e-10)
+    with pytest.raises(ValueError, match="labels must have shape"):
+        kk.get_derivative(model, x, x)
