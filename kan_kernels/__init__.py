@@ -20,7 +20,7 @@ from kan_kernels.models.compiler import kanpiler
 from kan_kernels.models.discovery import discover
 from kan_kernels.models.fastkan import FastKAN
 from kan_kernels.models.kan import KAN
-from kan_kernels.models.pykan_names import ModuleAdvice, refuse_name
+from kan_kernels.models.pykan_names import ModuleAdvice, missing_name
 from kan_kernels.models.rbf import MRBFN, RBFN
 from kan_kernels.optim.lbfgs import LBFGS
 from kan_kernels.plots import plot_history
@@ -75,5 +75,4 @@ sys.meta_path.append(ModuleAdvice())
 def __getattr__(name: str) -> ModuleType:
     if name == "estimators":  # it imports scikit-learn, which is slow and optional
         return importlib.import_module("kan_kernels.estimators")
-    refuse_name(name)  # `from kan_kernels import ...` would hide an AttributeError's text
-    raise AttributeError(f"module 'kan_kernels' has no attribute {name!r}")
+    raise AttributeError(missing_name(name))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.interpolate import make_lsq_spline
+from torch.optim.swa_utils import AveragedModel
 
 import kan_kernels as kk
 from tests.drop_in.layers import gradients, lively
@@ -137,3 +138,17 @@ def test_updates_work_in_inference_mode_and_under_autocast():
     with torch.inference_mode(), torch.autocast("cpu"):
         layer.update_grid(x + 0)
     torch.testing.assert_close(gradients(layer, x), gradients(expected, x))
+
+
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_an_average_whose_grid_is_updated_too_stays_the_mean_function(use_buffers):
+    layer, x = learned_sine(12), 0.2 + 0.7 * torch.rand(300, 1, dtype=torch.float64)
+    average, outputs = AveragedModel(layer, use_buffers=use_buffers), []
+    for step in range(4):
+        if step == 2:
+            layer.update_grid(x)
+            average.module.update_grid(x)
+        layer.coefficients.data.mul_(1.3)
+        average.update_parameters(layer)
+        outputs.append(layer(x))
+    torch.testing.assert_close(average(x), torch.stack(outputs).mean(0), rtol=0, atol=1e-3)

@@ -1,5 +1,7 @@
 """Seeded random choices, and the rows that a layer adapts itself to."""
 
+from typing import Literal, TypeAlias
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -10,6 +12,8 @@ from kan_kernels.data.tables import Table, as_tensor
 from kan_kernels.functional.arguments import check_width
 
 SAMPLE_ROWS = 2048  # enough to score, prune and plot a model by
+
+Ranks: TypeAlias = "dist.ProcessGroup | Literal['local'] | None"  # the processes that share a layer
 
 
 def seed_or_random(seed: int | None) -> int:
@@ -42,7 +46,7 @@ def sample_rows(
     check_width(x, in_features)
     rows = x.reshape(-1, in_features).to(weights.device, compute_dtype(weights.dtype))
     if process_group is not None:
-        rows = _gather(rows, process_group)
+        rows = gather_rows(rows, process_group)
     if not len(rows):
         raise ValueError(f"x must have at least one row, got shape {tuple(x.shape)}")
     broken = ~rows.isfinite().all(0)
@@ -51,7 +55,22 @@ def sample_rows(
     return rows
 
 
-def _gather(rows: Tensor, process_group: "dist.ProcessGroup") -> Tensor:
+def sharing_group(process_group: Ranks) -> "dist.ProcessGroup | None":
+    """The group to update a grid with. DDP would pair rank 0's knots with each rank's weights."""
+    if process_group == "local":
+        return None
+    is_one_of_several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if process_group is None and is_one_of_several:
+        raise ValueError(
+            "several processes are running, so update_grid needs process_group: the ranks that "
+            'share these weights, such as torch.distributed.group.WORLD, or "local" if none do'
+        )
+    return process_group
+
+
+def gather_rows(rows: Tensor, process_group: "dist.ProcessGroup") -> Tensor:
+    """Every rank's `(rows, in)`, in the ranks' order."""
+
     def from_all(tensor: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(process_group))]
         dist.all_gather(parts, tensor, group=process_group)

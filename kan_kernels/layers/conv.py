@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import Self
@@ -16,6 +15,7 @@ from kan_kernels.bases.arguments import positive_int
 from kan_kernels.bases.base import Basis
 from kan_kernels.bases.bspline import basis_kind
 from kan_kernels.bases.options import EdgeOptions
+from kan_kernels.data.sampling import Ranks
 from kan_kernels.data.tables import Table, as_tensor
 from kan_kernels.functional.activations import Activation
 from kan_kernels.functional.bases import fused_form
@@ -125,15 +125,14 @@ class FusedKANConv(StatefulModule):
         self._edges().reset_parameters(generator)
         self._finish_reset(generator)
 
-    def update_grid(self, x: Table, process_group: "dist.ProcessGroup | None" = None) -> None:
+    def update_grid(self, x: Table, process_group: Ranks = None) -> None:
         """Move each channel's knots to its values in the images `x`, and keep the function there.
 
         The parameters stay the same objects, so optimisers go on working.
 
         Args:
             x: images of a shape that `forward` takes.
-            process_group: if given, every rank must call this, and all get the same result from
-                their joint images.
+            process_group: needed among several processes, as for `FusedKANLayer.update_grid`.
 
         Example:
             >>> layer = kk.FusedKANConv1d(1, 4, 3)

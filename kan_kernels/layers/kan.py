@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from kan_kernels.bases.arguments import positive_int
-from kan_kernels.data.sampling import sample_rows
+from kan_kernels.data.sampling import Ranks, sample_rows, sharing_group
 from kan_kernels.data.tables import Table
 from kan_kernels.functional.activations import Activation
 from kan_kernels.functional.splines import kan_linear
@@ -142,13 +142,13 @@ class FusedKANLayer(SplineLayer):
         return sparsity_penalty(self.edge_statistics(x).mean_abs, lamb_l1, lamb_entropy)
 
     @torch.no_grad()
-    def update_grid(self, x: Table, process_group: "dist.ProcessGroup | None" = None) -> None:
+    def update_grid(self, x: Table, process_group: Ranks = None) -> None:
         """Move the knots to the data, and keep the function on it. Optimisers go on working.
 
         Args:
             x: `(..., in)` data.
-            process_group: with one, every rank must call this, and all get the same result from
-                their joint rows.
+            process_group: needed among several processes. Every rank of a group must call this, and
+                all get the same result from their joint rows. "local" updates this one's alone.
 
         Example:
             >>> layer = FusedKANLayer(1, 2, grid_size=2, spline_order=1)
@@ -157,13 +157,14 @@ class FusedKANLayer(SplineLayer):
             [[0.0, 10.0, 20.0, 30.0, 40.0]]
         """
         check_editable(self, "coefficients")
-        rows = sample_rows(x, self.in_features, self.coefficients, process_group)
+        group = sharing_group(process_group)
+        rows = sample_rows(x, self.in_features, self.coefficients, group)
         knots = data_knots(rows, self.grid_size, self.spline_order, self.knots.dtype)
         self.check_buffer("the knots for x", knots)
         coefficients = refit(self.knots, _whole(self.coefficients), knots, rows, self.outside)
-        if process_group is not None:  # ranks may round differently
+        if group is not None:  # ranks may round differently
             for tensor in (knots, coefficients):
-                dist.broadcast(tensor, group=process_group, group_src=0)
+                dist.broadcast(tensor, group=group, group_src=0)
         self.coefficients.copy_(_sharded_like(self.coefficients, coefficients))
         self.knots.copy_(knots)
 

@@ -34,8 +34,8 @@ def fit_with_frames(
 
     period, steps = positive_int("save_fig_freq", save_fig_freq), itertools.count()
     style = {name: options.pop(name) for name in PLOT_OPTIONS if name in options}
-    x = dataset["train_input"] if isinstance(dataset, Mapping) else dataset
-    x = None if isinstance(x, DataLoader) else x
+    inputs = dataset["train_input"] if isinstance(dataset, Mapping) else dataset
+    x = None if isinstance(inputs, DataLoader) else inputs
 
     def _frame() -> int:
         if (step := next(steps)) % period == 0:

@@ -12,7 +12,7 @@ from kan_kernels.bases.arguments import positive_int
 from kan_kernels.data.archive import FilePath, Header
 from kan_kernels.data.datasets import Data
 from kan_kernels.data.loaders import Loader
-from kan_kernels.data.sampling import seed_or_random, seeded
+from kan_kernels.data.sampling import Ranks, gather_rows, seed_or_random, seeded, sharing_group
 from kan_kernels.data.tables import Table
 from kan_kernels.functional.activations import Activation
 from kan_kernels.layers.base import Device
@@ -121,8 +121,7 @@ class KAN(KANStack, SavedModel):
                 if weight is not None:
                     weight.requires_grad_(trainable)
         self.to(torch.get_default_device() if device is None else device)
-        if auto_save:
-            versions.start_log(self)
+        self.auto_save = auto_save
 
     @property
     def width(self) -> list[list[int]]:
@@ -172,11 +171,12 @@ class KAN(KANStack, SavedModel):
     fit.__doc__ = fitting.fit.__doc__
     fit.__wrapped__ = fitting.fit  # type: ignore[attr-defined]
 
-    def update_grid(self, x: Data) -> None:
+    def update_grid(self, x: Data, process_group: Ranks = None) -> None:
         """Move every layer's knots to the data, in place; the function on it stays.
 
         Args:
             x: `(rows, in)` inputs, or a dictionary as from `create_dataset`.
+            process_group: needed among several processes, as for `FusedKANLayer.update_grid`.
 
         Example:
             >>> model, x = kk.KAN([2, 1]), 5 * torch.rand(100, 2)
@@ -185,7 +185,10 @@ class KAN(KANStack, SavedModel):
             True
         """
         check_plain_weights(self)
-        grids.update_grids(self.blocks, self.used_columns(points_for(self, x)))
+        rows = self.used_columns(points_for(self, x)).detach()
+        if (group := sharing_group(process_group)) is not None:
+            rows = gather_rows(rows, group)  # the hidden levels' units follow the rows too
+        grids.update_grids(self.blocks, rows, ranks=process_group)
 
     update_grid_from_samples = update_grid
     refine = versioned(grids.refine)
@@ -250,9 +253,19 @@ class KAN(KANStack, SavedModel):
         """
         return plot_tree(self, points_for(self, x), **options)
 
-    auto_save = property(versions.keeps_versions)
+    auto_save = property(versions.keeps_versions, versions.keep_versions)
     history = versions.history
     rewind = checkout = versions.rewind
+
+    def speed(self) -> "KAN":
+        """Stop keeping versions, and return the model. Its forward pass is always the fused one.
+
+        Example:
+            >>> kk.KAN([2, 1], auto_save=True).speed().auto_save
+            False
+        """
+        self.auto_save = False
+        return self
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
         try:

@@ -38,8 +38,16 @@ class Versions(NamedTuple):
         return type(None), ()  # a pickle holds one model, as a file does
 
 
-def start_log(stack: KANStack) -> None:
-    _keep(stack, Versions(Version(0, 0), {}), "new")
+def keeps_versions(stack: KANStack) -> bool:
+    """Whether `rewind` works. A model that was loaded or unpickled keeps none until this is set."""
+    return _versions_of(stack) is not None
+
+
+def keep_versions(stack: KANStack, wanted: bool) -> None:
+    if not wanted:
+        vars(stack).pop("_versions", None)
+    elif not keeps_versions(stack):
+        _keep(stack, Versions(Version(0, 0), {}), "new")
 
 
 def versioned(method: Method) -> Method:
@@ -103,8 +111,3 @@ def _log_of(stack: KANStack) -> dict[Version, Entry]:
 def _keep(stack: KANStack, versions: Versions, origin: str) -> None:
     vars(stack)["_versions"] = versions
     versions.log[versions.current] = Entry(copy.deepcopy(stack), origin)
-
-
-def keeps_versions(stack: KANStack) -> bool:
-    """Whether `rewind` works. A model that was loaded or unpickled keeps no versions."""
-    return _versions_of(stack) is not None

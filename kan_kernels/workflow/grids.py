@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kan_kernels.bases.arguments import positive_int
 from kan_kernels.data.datasets import Data
-from kan_kernels.data.sampling import bounded_rows
+from kan_kernels.data.sampling import Ranks, bounded_rows
 from kan_kernels.data.units import Units
 from kan_kernels.functional.splines import kan_linear
 from kan_kernels.layers.block import KANBlock
@@ -59,7 +59,9 @@ def refine(stack: Stack, grid: int | Sequence[int], x: Data | None = None) -> St
 
 
 @torch.no_grad()
-def update_grids(blocks: list[KANBlock], x: Tensor, only_if_moved: bool = False) -> bool:
+def update_grids(
+    blocks: list[KANBlock], x: Tensor, only_if_moved: bool = False, ranks: Ranks = "local"
+) -> bool:
     """Move each trainable layer's knots to its inputs, and tell whether any moved."""
     moved = False
     for level, block in enumerate(blocks):
@@ -73,7 +75,7 @@ def update_grids(blocks: list[KANBlock], x: Tensor, only_if_moved: bool = False)
                 rows[-2:] = ends.where(
                     rows[-2:].diff(dim=0) < _COLLAPSED * ends.diff(dim=0), rows[-2:]
                 )
-            block.splines.update_grid(rows)
+            block.splines.update_grid(rows, ranks)
             moved = True
         x = block(x)
     return moved

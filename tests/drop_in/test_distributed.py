@@ -45,7 +45,7 @@ def check_training(rank, x):
     for name, parameter in sharded.named_parameters():
         torch.testing.assert_close(parameter.full_tensor(), alone.get_parameter(name))
 
-    alone[0].update_grid(x)
+    alone[0].update_grid(x, "local")
     sharded[0].update_grid(x.chunk(2)[rank], dist.group.WORLD)
     torch.testing.assert_close(sharded(x), alone(x))
 
@@ -65,7 +65,7 @@ def check_grid_update(rank, x):
     layer = lively(kk.FusedKANLayer(5, 3, dtype=torch.float64))
     alone = copy.deepcopy(layer)
     for cut in (7, 0):  # unequal shares, and a rank with no rows
-        alone.update_grid(x + cut)
+        alone.update_grid(x + cut, "local")
         layer.update_grid((x + cut).tensor_split([cut])[rank], dist.group.WORLD)
         torch.testing.assert_close(layer.state_dict(), alone.state_dict(), rtol=0, atol=0)
 
@@ -73,6 +73,19 @@ def check_grid_update(rank, x):
     spoiled[0, 2] = torch.nan if rank else 0
     with pytest.raises(ValueError, match="column 2"):  # on both ranks, so that neither hangs
         layer.update_grid(spoiled, dist.group.WORLD)
+
+
+def check_that_ranks_cannot_drift_apart(rank, x):
+    model = kk.KAN([5, 3, 1], seed=0, base_fun="zero", dtype=torch.float64)
+    alone = copy.deepcopy(model)
+    for module in (model, kk.FusedKANLayer(5, 3), kk.FusedKANConv1d(40, 2, 3)):
+        with pytest.raises(ValueError, match="needs process_group"):
+            module.update_grid(x)
+    alone.update_grid(x, "local")
+    model.update_grid(x.chunk(2)[rank], dist.group.WORLD)
+    torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=1e-4, atol=1e-4)
+    if rank:  # a fit is this process's own, so it waits for no other
+        model.fit(3 * x, x[:, 0], opt="Adam", steps=2, progress=False)
 
 
 def run_rank(rank, store):
@@ -85,6 +98,7 @@ def run_rank(rank, store):
     check_training(rank, x)
     check_two_forward_passes(rank, x)
     check_grid_update(rank, x)
+    check_that_ranks_cannot_drift_apart(rank, x)
     dist.destroy_process_group()
     store.with_name(f"done-{rank}").touch()
     os._exit(0)  # a gloo thread that outlives the interpreter can abort the process

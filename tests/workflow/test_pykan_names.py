@@ -157,7 +157,8 @@ def test_get_act_keeps_the_labels_of_the_training_rows_only():
 
 def test_each_of_pykans_names_exists_or_says_what_to_use():
     model = kk.KAN([2, 1])
-    methods = {name for name in vars(kan.KAN) if not name.startswith("_")}
+    methods = set(dir(theirs([2, 1], torch.rand(5, 2))))
+    methods = {name for name in methods if not (name.startswith("_") or name[-1].isdigit())}
     functions = {
         name
         for name, value in vars(kan).items()
@@ -166,7 +167,9 @@ def test_each_of_pykans_names_exists_or_says_what_to_use():
     assert {name for name in methods if not hasattr(model, name)} <= MODEL_ADVICE.keys()
     assert functions - set(kk.__all__) <= PACKAGE_ADVICE.keys()
     assert not any(hasattr(model, name) for name in MODEL_ADVICE)
-    assert not PACKAGE_ADVICE.keys() & vars(kk)
+    assert not any(hasattr(kk, name) for name in PACKAGE_ADVICE)
+    with pytest.raises(AttributeError, match="kk.kanpiler"):
+        kk.expr2kan  # noqa: B018
     with pytest.raises(AttributeError, match="model.activations"):
         model.acts  # noqa: B018
     with pytest.raises(ImportError, match="kk.FusedKANLayer"):
@@ -181,9 +184,11 @@ def test_an_option_that_would_change_pykans_result_is_not_dropped_silently():
     x = torch.rand(9, 2)
     with pytest.warns(UserWarning, match="ignores grid_eps") as caught:
         model = kk.KAN([2, 1], grid_eps=1.0, save_act=False)
-    with pytest.warns(UserWarning, match="ignores reg_metric") as more:
-        model.fit(x, x[:, 0], steps=1, reg_metric="node_backward", **QUIET)
+    with pytest.warns(UserWarning, match="ignores y_th") as more:
+        model.fit(x, x[:, 0], steps=1, y_th=5, reg_metric="edge_forward_spline_n", **QUIET)
     assert [warning.filename for warning in (*caught, *more)] == [__file__] * 2
+    with pytest.raises(ValueError, match="reg_metric must be"):
+        model.fit(x, x[:, 0], reg_metric="node_backward")
     with pytest.raises(TypeError, match="kk.solve"):
         model.fit(x, x[:, 0], pred_fn=None)
     with pytest.raises(TypeError, match="unexpected arguments: reg_metric"):
@@ -213,7 +218,9 @@ def test_rewind_gives_each_version_back_and_overwrites_none():
     loaded = pickle.loads(pickle.dumps(model))
     assert model.auto_save and not loaded.auto_save and loaded(x).equal(outputs[-1])
     with pytest.raises(ValueError, match="auto_save=True"):
-        kk.KAN([2, 1]).rewind("0.0")
+        model.speed().rewind("0.0")
+    loaded.auto_save = True
+    assert loaded.refine(6).history() == {"0.0": "new", "0.1": "0.0 -> refine"}
 
 
 def test_frames_show_the_steps_and_leave_the_fit_as_it_is(tmp_path):
