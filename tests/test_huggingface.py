@@ -138,6 +138,20 @@ def test_a_layer_that_was_put_in_by_hand(head, tmp_path):
     model = bert()
     model.classifier = head()
     reloaded(model, tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
+    head().load_state_dict(model.classifier.state_dict())
+
+
+def test_a_subclass_that_swaps_its_own_head_needs_no_help(tmp_path):
+    class Headed(hf.BertForSequenceClassification):
+        def __init__(self, config):
+            super().__init__(config)
+            self.classifier = kk.FusedKANLayer(8, 2)
+
+    model = trained(Headed(hf.BertConfig(**TEXT)))
+    model.save_pretrained(tmp_path)
+    assert output(Headed.from_pretrained(tmp_path)).equal(output(model))
 
 
 @pytest.mark.parametrize(
@@ -154,8 +168,12 @@ def test_other_modules_need_prepare(head, cause, tmp_path):
     def prepare(model):
         model.classifier = head()
 
-    model = kk.replace_linear(bert(), "*.query")
+    model = bert()
     prepare(model)
+    model.save_pretrained(tmp_path / "head")
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path / "head")
+    kk.replace_linear(model, "*.query")
     reloaded(model, tmp_path, prepare=prepare)
     with pytest.raises(ValueError, match=f"classifier.*({cause}).*prepare="):
         from_pretrained(type(model), tmp_path)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kan_kernels.layers.base import NoWeight
+from kan_kernels.layers.state import RECORD_KEY, StatefulModule
 
 
 def conv1d_classes() -> list[type[nn.Module]]:
@@ -43,7 +44,8 @@ def stand_in(layer: nn.Module, guard: bool) -> None:
 
 def _add_guard(layer: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:
     # transformers builds on the meta device, and would try to load every key that it finds there.
-    if next(layer.parameters()).is_meta:
+    # A layer's own state dict, which has no prefix, is for other layers of its kind.
+    if next(layer.parameters()).is_meta or not prefix:
         return
     # It may also join several layers' weights by their rows, so the number of those is right.
     rows, inputs = getattr(layer, "out_features", 1), getattr(layer, "in_features", 0)
@@ -52,5 +54,22 @@ def _add_guard(layer: nn.Module, state: dict[str, Tensor], prefix: str, _: objec
 
 def drop_guard(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """Take that weight out of a state dict, in place."""
-    if f"{prefix}coefficients" in state:  # without them it is a real weight, and so unexpected
+    # With no other key, this is a plain layer's state, to which the load has added a record.
+    plain = {prefix + name for name in ("weight", "bias", RECORD_KEY)}
+    is_guard = any(key.startswith(prefix) for key in state.keys() - plain)
+    if is_guard and not isinstance(getattr(layer, "weight", None), Tensor):
         state.pop(f"{prefix}weight", None)
+
+
+def _guard_swap(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Guard what is put by hand in a plain layer's place, as `replace_linear` guards its layers."""
+    if child is None or "transformers" not in sys.modules:
+        return
+    plain = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *conv1d_classes())
+    is_swap = isinstance(getattr(parent, name, None), plain) and not hasattr(child, "weight")
+    is_ours = is_swap and any(isinstance(each, StatefulModule) for each in child.modules())
+    if is_ours and is_from_transformers(parent):
+        stand_in(child, guard=True)
+
+
+nn.modules.module.register_module_module_registration_hook(_guard_swap)
