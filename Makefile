@@ -4,7 +4,7 @@ BIN := .venv/bin
 SOURCES := pyproject.toml setup.py $(shell find csrc -type f)
 TORCH_TESTS := tests/drop_in tests/test_compat.py tests/test_backends.py tests/test_operators.py
 
-.PHONY: compare bench bench-kernels docs lint
+.PHONY: compare bench bench-kernels docs lint release
 .PHONY: test test-oldest-torch test-newest-torch scan-triton test-oldest-triton
 
 compare: .venv/bench.done
@@ -19,6 +19,10 @@ bench-kernels: .venv/test.done
 # The manual as a site, with a reference and the examples' pictures: open build/site/index.html.
 docs: .venv/docs.done
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env -c docs/site . build/site
+
+# The sdist and the wheel in dist/, each tried in a new environment.
+release:
+	PYTHON=$(PYTHON) .ci/release
 
 # Workers share the cores, so idle OpenMP threads must sleep rather than spin.
 test: .venv/test.done

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import kan_kernels as kk
+from tests.installed import samples
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,7 +32,7 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_samples_run_and_links_lead_somewhere(page):
     text, namespace = page.read_text(), {"__name__": "__main__"}
-    for sample in re.findall(r"^```python\n(.*?)^```", text, re.S | re.M):
+    for sample in samples(page):
         exec(compile(sample, page.name, "exec"), namespace)
     prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.S)
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
