@@ -30,7 +30,7 @@ class KANClassifier(ClassifierMixin, KANEstimator):  # type: ignore[misc]
     Example:
         >>> from sklearn.datasets import load_wine
         >>> x, y = load_wine(return_X_y=True, as_frame=True)
-        >>> classifier = KANClassifier(random_state=0).fit(x[::2], y[::2])
+        >>> classifier = kk.estimators.KANClassifier(random_state=0).fit(x[::2], y[::2])
         >>> bool(classifier.score(x[1::2], y[1::2]) > 0.9)
         True
     """

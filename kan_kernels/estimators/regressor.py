@@ -40,7 +40,7 @@ class KANRegressor(MultiOutputMixin, RegressorMixin, KANEstimator):  # type: ign
     Example:
         >>> from sklearn.datasets import load_diabetes
         >>> x, y = load_diabetes(return_X_y=True, as_frame=True)
-        >>> regressor = KANRegressor(random_state=0).fit(x[:300], y[:300])
+        >>> regressor = kk.estimators.KANRegressor(random_state=0).fit(x[:300], y[:300])
         >>> bool(regressor.score(x[300:], y[300:]) > 0.45)
         True
     """
@@ -96,7 +96,8 @@ class KANRegressor(MultiOutputMixin, RegressorMixin, KANEstimator):  # type: ign
         Example:
             >>> x = np.linspace(0, 1, 200)[:, None]
             >>> y = x[:, 0] + np.random.default_rng(0).normal(size=200)
-            >>> low, high = KANRegressor((), random_state=0).fit(x, y).predict_interval(x, 0.9)
+            >>> regressor = kk.estimators.KANRegressor((), random_state=0).fit(x, y)
+            >>> low, high = regressor.predict_interval(x, 0.9)
             >>> bool(0.85 < np.mean((low < y) & (y < high)) < 0.95)
             True
         """

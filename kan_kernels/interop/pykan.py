@@ -35,7 +35,7 @@ def from_pykan(
 
     Example:
         >>> import kan  # doctest: +SKIP
-        >>> from_pykan(kan.KAN([2, 5, 1], auto_save=False)).width_in  # doctest: +SKIP
+        >>> kk.interop.from_pykan(kan.KAN([2, 5, 1], auto_save=False)).width_in  # doctest: +SKIP
         [2, 5, 1]
     """
     source = model_or_checkpoint_path

@@ -25,7 +25,7 @@ def from_efficient_kan(
 
     Example:
         >>> state = {"grid": torch.arange(12.0).repeat(3, 1), "base_weight": torch.rand(2, 3)}
-        >>> from_efficient_kan(state | {"spline_weight": torch.rand(2, 3, 8)}).grid_size
+        >>> kk.interop.from_efficient_kan(state | {"spline_weight": torch.rand(2, 3, 8)}).grid_size
         5
     """
 
@@ -64,7 +64,7 @@ def from_fastkan(
 
     Example:
         >>> state = {"rbf.grid": torch.arange(8.0), "spline_linear.weight": torch.rand(2, 24)}
-        >>> from_fastkan(state).in_features
+        >>> kk.interop.from_fastkan(state).in_features
         3
     """
 

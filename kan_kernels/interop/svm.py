@@ -59,7 +59,8 @@ def from_sklearn(svm: "SVC | SVR | NuSVC | NuSVR") -> nn.Module:
 
     Example:
         >>> from sklearn.svm import SVR
-        >>> from_sklearn(SVR().fit([[0], [1], [2]], [0, 1, 4]))(torch.ones(5, 1).double()).shape
+        >>> module = kk.interop.from_sklearn(SVR().fit([[0], [1], [2]], [0, 1, 4]))
+        >>> module(torch.ones(5, 1).double()).shape
         torch.Size([5])
     """
     from sklearn.svm import SVC, SVR, NuSVC, NuSVR

@@ -22,11 +22,12 @@ class FusedFastKANLayer(FusedLayer):
     + Σ_i Σ_g coefficients[i,g,o] · exp(-((z[i] - centres[g]) / h)²)`.
 
     Args:
+        in_features: as in `nn.Linear`, and so are `out_features`, `bias`, `device` and `dtype`.
         layernorm: True, False, or "auto", which leaves it out below four inputs.
         base_activation, generator: as for `FusedKANLayer`.
 
     Example:
-        >>> FusedFastKANLayer(8, 2, num_grids=5)(torch.rand(10, 8)).shape
+        >>> kk.FusedFastKANLayer(8, 2, num_grids=5)(torch.rand(10, 8)).shape
         torch.Size([10, 2])
     """
 

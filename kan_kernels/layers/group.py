@@ -21,7 +21,7 @@ class GroupKANLayer(SplineLayer):
             options are those of `FusedKANLayer`.
 
     Example:
-        >>> GroupKANLayer(64, 16, groups=4)(torch.rand(10, 64)).shape
+        >>> kk.GroupKANLayer(64, 16, groups=4)(torch.rand(10, 64)).shape
         torch.Size([10, 16])
     """
 

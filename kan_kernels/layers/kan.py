@@ -25,8 +25,12 @@ class FusedKANLayer(SplineLayer):
     `y[o] = bias[o] + Σ_i base_weight[i,o] · base_activation(x[i])
     + spline_scale[i,o] · Σ_c coefficients[i,c,o] · B_c(x[i])`
 
+    It maps `(..., in_features)` to `(..., out_features)`.
+
     Args:
-        grid_size: the number of intervals G in `grid_range`.
+        in_features: as in `nn.Linear`, and so are `out_features`, `bias`, `device` and `dtype`.
+        grid_size: the number of intervals G.
+        grid_range: the inputs between which a spline can bend. `update_grid` moves it to the data.
         spline_order: the degree k, from 1 to 5.
         base_activation: a name such as "silu" or "identity", a callable, or None for no base
             branch.
@@ -35,7 +39,7 @@ class FusedKANLayer(SplineLayer):
         generator: draws the starting weights in place of torch's global generator.
 
     Example:
-        >>> FusedKANLayer(3, 2, grid_size=8)(torch.rand(10, 3)).shape
+        >>> kk.FusedKANLayer(3, 2, grid_size=8)(torch.rand(10, 3)).shape
         torch.Size([10, 2])
     """
 
@@ -119,7 +123,7 @@ class FusedKANLayer(SplineLayer):
             `mean_abs`, `mean` and `std`, each `(in, out)` and with gradients.
 
         Example:
-            >>> FusedKANLayer(3, 2).edge_statistics(torch.rand(10, 3)).std.shape
+            >>> kk.FusedKANLayer(3, 2).edge_statistics(torch.rand(10, 3)).std.shape
             torch.Size([3, 2])
         """
         return edge_statistics(
@@ -136,7 +140,7 @@ class FusedKANLayer(SplineLayer):
             lamb_l1, lamb_entropy: the factors of the scores' sum and of their entropy.
 
         Example:
-            >>> layer, x = FusedKANLayer(3, 2), torch.rand(10, 3)
+            >>> layer, x = kk.FusedKANLayer(3, 2), torch.rand(10, 3)
             >>> (layer(x).square().mean() + 1e-3 * layer.sparsity_penalty(x)).backward()
         """
         return sparsity_penalty(self.edge_statistics(x).mean_abs, lamb_l1, lamb_entropy)
@@ -151,7 +155,7 @@ class FusedKANLayer(SplineLayer):
                 all get the same result from their joint rows. "local" updates this one's alone.
 
         Example:
-            >>> layer = FusedKANLayer(1, 2, grid_size=2, spline_order=1)
+            >>> layer = kk.FusedKANLayer(1, 2, grid_size=2, spline_order=1)
             >>> layer.update_grid([[10.0], [20.0], [30.0]])
             >>> layer.knots.round().tolist()
             [[0.0, 10.0, 20.0, 30.0, 40.0]]
@@ -176,7 +180,7 @@ class FusedKANLayer(SplineLayer):
             x: `(..., in)` data to match any other size on; by default the whole grid.
 
         Example:
-            >>> FusedKANLayer(3, 2, grid_size=5).refine(20).coefficients.shape
+            >>> kk.FusedKANLayer(3, 2, grid_size=5).refine(20).coefficients.shape
             torch.Size([3, 23, 2])
         """
         grid_size = positive_int("grid_size", grid_size)
@@ -192,7 +196,7 @@ class FusedKANLayer(SplineLayer):
             x: `(..., in)` data to match the function on; by default the whole grid.
 
         Example:
-            >>> FusedKANLayer(1, 2).with_knots(torch.linspace(-2, 2, 15)[None]).grid_size
+            >>> kk.FusedKANLayer(1, 2).with_knots(torch.linspace(-2, 2, 15)[None]).grid_size
             8
         """
         check_editable(self, "coefficients")
@@ -222,7 +226,7 @@ class FusedKANLayer(SplineLayer):
 
         Example:
             >>> linear, x = nn.Linear(3, 2), torch.randn(10, 3)
-            >>> torch.allclose(FusedKANLayer.from_linear(linear)(x), linear(x), atol=1e-6)
+            >>> torch.allclose(kk.FusedKANLayer.from_linear(linear)(x), linear(x), atol=1e-6)
             True
         """
         if not isinstance(linear, nn.Linear):

@@ -21,12 +21,15 @@ class FusedRBFLayer(FusedLayer):
     With `d[o] = Σ_i (x[i] - centres[o,i])² / exp(log_sigmas[o])`, the `kernel` "gaussian" gives
     `exp(-d)`, "inverse_quadratic" `1 / (1 + d)`, and "inverse_multiquadric" `1 / sqrt(1 + d)`.
 
+    It maps `(..., in_features)` to `(..., out_features)`.
+
     Args:
+        out_features: the number of centres.
         per_dimension_sigma: whether each centre has a width per input, `log_sigmas[o,i]`.
         generator: draws the starting centres in place of torch's global generator.
 
     Example:
-        >>> FusedRBFLayer(2, 50)(torch.randn(10, 2)).shape
+        >>> kk.FusedRBFLayer(2, 50)(torch.randn(10, 2)).shape
         torch.Size([10, 50])
     """
 
@@ -75,7 +78,7 @@ class FusedRBFLayer(FusedLayer):
             linear: an `nn.Linear` with an input for each centre.
 
         Example:
-            >>> FusedRBFLayer(2, 50).read_out(torch.randn(10, 2), nn.Linear(50, 1)).shape
+            >>> kk.FusedRBFLayer(2, 50).read_out(torch.randn(10, 2), nn.Linear(50, 1)).shape
             torch.Size([10, 1])
         """
         # Compiled code cannot branch on a batch size that may vary.
@@ -100,7 +103,7 @@ class FusedRBFLayer(FusedLayer):
             seed: None draws from torch's generator.
 
         Example:
-            >>> layer = FusedRBFLayer(1, 2)
+            >>> layer = kk.FusedRBFLayer(1, 2)
             >>> layer.init_from_data([[10.0], [10.0], [30.0]])
             >>> sorted(layer.centres.round().flatten().tolist())
             [10.0, 30.0]

@@ -78,7 +78,15 @@ class KANStack(Model):
 
     @torch.no_grad()
     def activations(self, x: Table) -> list[Tensor]:
-        """The values of every level's nodes, from the inputs in use to the outputs."""
+        """The `(..., nodes)` values of every level, from the inputs in use to the outputs.
+
+        Args:
+            x: `(..., in)` inputs.
+
+        Example:
+            >>> [level.shape[1] for level in kk.KAN([2, 5, 1]).activations(torch.rand(9, 2))]
+            [2, 5, 1]
+        """
         values = [self.used_columns(x)]
         for block in self.layers:
             values.append(block(values[-1]))

@@ -24,7 +24,7 @@ class FastKAN(Network):
         options: go to each layer.
 
     Example:
-        >>> FastKAN([4, 16, 2], num_grids=5)(torch.rand(10, 4)).shape
+        >>> kk.FastKAN([4, 16, 2], num_grids=5)(torch.rand(10, 4)).shape
         torch.Size([10, 2])
     """
 

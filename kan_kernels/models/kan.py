@@ -61,10 +61,12 @@ class KAN(KANStack, SavedModel):
         affine_trainable: whether the sums' biases train; a spline holds a constant anyway.
         sparse_init: whether to give each node edges only to the nearest ones of the next level.
         auto_save: whether to keep a copy in memory after each fit or edit, for `rewind`.
+        device, dtype: as for any module.
+        idle: pykan's `ckpt_path`, `save_act` and `symbolic_enabled`, which are not needed.
 
     Example:
         >>> x = torch.linspace(-1, 1, 50)
-        >>> model = KAN([1, 1], grid=8, seed=0)
+        >>> model = kk.KAN([1, 1], grid=8, seed=0)
         >>> model.fit(x, x**2, progress=False)["train_loss"][-1] < 1e-4
         True
     """

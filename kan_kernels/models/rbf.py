@@ -46,7 +46,7 @@ class MRBFN(Network):
         options: go to each `FusedRBFLayer`.
 
     Example:
-        >>> MRBFN([4, 16, 16, 2], "residual")(torch.rand(10, 4)).shape
+        >>> kk.MRBFN([4, 16, 16, 2], "residual")(torch.rand(10, 4)).shape
         torch.Size([10, 2])
     """
 
@@ -108,7 +108,7 @@ class MRBFN(Network):
             x: `(..., in)` data. `fit` does this itself, so call it only before a loop of your own.
 
         Example:
-            >>> model = RBFN([1, 2, 1])
+            >>> model = kk.RBFN([1, 2, 1])
             >>> model.init_from_data([[10.0], [10.0], [30.0]])
             >>> sorted(model.layers[0].centres.round().flatten().tolist())
             [10.0, 30.0]
@@ -200,7 +200,7 @@ class RBFN(MRBFN):
 
     Example:
         >>> x = torch.linspace(0, 6, 100)
-        >>> RBFN([1, 12, 1], seed=0).fit(x, x.sin())["train_loss"][-1] < 0.01
+        >>> kk.RBFN([1, 12, 1], seed=0).fit(x, x.sin())["train_loss"][-1] < 0.01
         True
     """
 

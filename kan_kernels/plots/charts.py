@@ -69,7 +69,17 @@ def plot_edge(
 def plot_importance(
     stack: KANStack, x: Table | None = None, in_vars: canvas.Names | None = None, most: int = 25
 ) -> "Figure":
-    """Draw a bar for each of the `most` important features; see `plot_edge` for the rest."""
+    """Draw a bar for each feature's importance, as `attribute` scores it.
+
+    Args:
+        x: `(rows, in)` data; by default the rows that `fit` kept.
+        in_vars: the features' names; by default a data frame's.
+        most: how many of the most important to show.
+
+    Example:
+        >>> len(kk.KAN([5, 1]).plot_importance(most=3).axes[0].patches)
+        3
+    """
     scores = importance(stack, x).features.numpy(force=True)
     names = canvas.labels("in_vars", in_vars, stack.feature_names, "x", stack.in_features)
     order = np.argsort(-scores, kind="stable")[: positive_int("most", most)]

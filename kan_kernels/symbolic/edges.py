@@ -121,12 +121,25 @@ def fix_symbolic(
 
 
 def unfix_symbolic(stack: KANStack, l: int, i: int, j: int) -> None:  # noqa: E741
-    """Give edge (l, i, j) its spline back, as it was when the edge was fixed."""
+    """Give an edge its spline back, as it was when the edge was fixed.
+
+    Args:
+        l, i, j: the edge.
+
+    Example:
+        >>> model = kk.KAN([1, 1])
+        >>> model.fix_symbolic(0, 0, 0, "sin", fit_params_bool=False)
+        >>> model.unfix_symbolic(0, 0, 0)
+    """
     stack.block_with(l, i, j).set_edge(i, j, None)
 
 
 def unfix_symbolic_all(stack: KANStack) -> None:
-    """Give every symbolic edge its spline back."""
+    """Give every symbolic edge its spline back.
+
+    Example:
+        >>> kk.KAN([2, 1]).unfix_symbolic_all()
+    """
     for block in stack.blocks:
         for source, target, _ in list(block.symbolic.edges):
             block.set_edge(source, target, None)

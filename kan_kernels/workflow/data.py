@@ -38,7 +38,7 @@ def create_dataset(
         normalize_input, normalize_label: whether to standardise them by the training rows.
 
     Example:
-        >>> data = create_dataset(lambda x: x.sum(1), n_var=3, train_num=50)
+        >>> data = kk.create_dataset(lambda x: x.sum(1), n_var=3, train_num=50)
         >>> data["train_input"].shape, data["train_label"].shape
         (torch.Size([50, 3]), torch.Size([50, 1]))
     """

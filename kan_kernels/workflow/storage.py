@@ -43,10 +43,8 @@ class SavedModel(Model):
             path: where to write. A file that is already there stays until the new one is whole.
 
         Example:
-            >>> import os, tempfile
-            >>> path = os.path.join(tempfile.mkdtemp(), "model.kan")
-            >>> kk.FastKAN([2, 4, 1]).save(path)
-            >>> kk.FastKAN.load(path).width
+            >>> kk.FastKAN([2, 4, 1]).save("model.kan")
+            >>> kk.FastKAN.load("model.kan").width
             [2, 4, 1]
         """
         frozen = [name for name, weight in self.named_parameters() if not weight.requires_grad]
@@ -70,7 +68,9 @@ class SavedModel(Model):
             path: a file that `save` of the same class wrote, in this version or an earlier one.
 
         Example:
-            >>> kk.KAN.load("model.kan").predict([[0.1, 0.2]])  # doctest: +SKIP
+            >>> kk.KAN([2, 1], grid=7).save("model.kan")
+            >>> kk.KAN.load("model.kan").grid
+            7
         """
         with open(path, "rb") as file:
             try:
