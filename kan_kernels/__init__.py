@@ -75,4 +75,6 @@ sys.meta_path.append(ModuleAdvice())
 def __getattr__(name: str) -> ModuleType:
     if name == "estimators":  # it imports scikit-learn, which is slow and optional
         return importlib.import_module("kan_kernels.estimators")
+    if name in ("KANClassifier", "KANRegressor"):
+        raise AttributeError(f"{name} is in kan_kernels.estimators, as it needs scikit-learn")
     raise AttributeError(missing_name(name))
