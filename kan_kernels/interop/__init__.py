@@ -13,11 +13,11 @@ from kan_kernels.interop.torch_conv_kan import from_torch_conv_kan
 
 __all__ = [
     "from_chebykan",
-    "from_fourierkan",
-    "from_torch_conv_kan",
     "from_efficient_kan",
     "from_fastkan",
+    "from_fourierkan",
     "from_pretrained",
     "from_pykan",
     "from_sklearn",
+    "from_torch_conv_kan",
 ]

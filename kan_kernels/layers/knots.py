@@ -3,6 +3,11 @@
 import torch
 from torch import Tensor
 
+_LEAST_ULPS = 16  # between knots, so that rounding cannot merge them
+_TAIL = 20  # one row in so many, at each end, is not part of a column's bulk
+_PULL_REACH = 0.02  # of the bulk's width: the farthest that the pull towards even moves a knot
+_MOST_PULL = 1e-3  # the even grid's largest share
+
 
 def data_knots(x: Tensor, grid_size: int, degree: int, dtype: torch.dtype) -> Tensor:
     """Knots that span each column of `(rows, in)` data.
@@ -21,13 +26,14 @@ def data_knots(x: Tensor, grid_size: int, degree: int, dtype: torch.dtype) -> Te
     places = _interpolate(steps.expand(len(values), -1).contiguous(), shares, even_share)
     # A pull towards even keeps knots apart inside a tight cluster. Far outliers must not make it
     # wider than the bulk, nor may it be less than `dtype` resolves there.
-    bulk = values[:, [len(x) // 20, -1 - len(x) // 20]]
-    resolved = 16 * grid_size * torch.finfo(dtype).eps * bulk.abs().amax(1, keepdim=True)
-    reach = torch.maximum(0.02 * bulk.diff(), resolved).where(bulk.diff() > 0, span)
-    places = places.lerp(steps, (reach / span).nan_to_num(1).clamp(max=1e-3))
+    bulk = values[:, [len(x) // _TAIL, -1 - len(x) // _TAIL]]
+    resolution = _LEAST_ULPS * grid_size * torch.finfo(dtype).eps
+    resolved = resolution * bulk.abs().amax(1, keepdim=True)
+    reach = torch.maximum(_PULL_REACH * bulk.diff(), resolved).where(bulk.diff() > 0, span)
+    places = places.lerp(steps, (reach / span).nan_to_num(1).clamp(max=_MOST_PULL))
 
     # A column too narrow for distinct knots in `dtype` gets an even grid around it.
-    least_span = 16 * grid_size * torch.finfo(dtype).eps * torch.maximum(low.abs(), high.abs())
+    least_span = resolution * torch.maximum(low.abs(), high.abs())
     least_span = torch.where(span > 0, least_span, least_span.clamp(min=2))
     widened = (low + high) / 2 + least_span * (steps - 0.5)
     grid = torch.where(span < least_span, widened, low.lerp(high, places))

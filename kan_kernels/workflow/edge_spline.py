@@ -36,7 +36,6 @@ def edge_spline(stack: KANStack, l: int, i: int, j: int) -> "PPoly":  # noqa: E7
             are the inputs, in the data's units.
 
     Example:
-        >>> import kan_kernels as kk
         >>> x = torch.linspace(0, 10, 50, dtype=torch.float64)
         >>> model = kk.KAN([1, 1], seed=0, dtype=torch.float64)
         >>> _ = model.fit(x, x**2, progress=False)

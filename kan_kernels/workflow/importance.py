@@ -11,7 +11,8 @@ from kan_kernels.data.sampling import seeded
 from kan_kernels.layers.stack import KANStack
 from kan_kernels.workflow.data import points_for
 
-_SHUFFLED_ROWS = 512
+_SHUFFLED_ROWS = 512  # each input costs a pass over them
+_NOISE_ULPS = 4  # a sum that varies by less is constant but for rounding
 
 
 class Importance(NamedTuple):
@@ -49,14 +50,15 @@ def importance(stack: KANStack, x: Data | None = None) -> Importance:
     for block, inputs in zip(stack.blocks[::-1], values[-2::-1], strict=True):
         sums = block.sums(inputs).to(block.gain)
         spreads = block.edge_moments(inputs)[1]
-        sum_scores = torch.cat([nodes[0][: block.plain_count], *(
+        factor_scores = [
             nodes[0][node] * _factor_shares(sums[:, list(factors)])
             for node, factors in enumerate(block.factors)
             if node >= block.plain_count
-        )])  # fmt: skip
+        ]
+        sum_scores = torch.cat([nodes[0][: block.plain_count], *factor_scores])
         # Edges that cancel each other would otherwise score without bound.
         total = torch.maximum(sums.std(0, correction=0), spreads.amax(0))
-        noise = 4 * torch.finfo(stack.dtype).eps * sums.abs().amax(0)
+        noise = _NOISE_ULPS * torch.finfo(stack.dtype).eps * sums.abs().amax(0)
         edges.insert(0, (sum_scores * spreads / total).where(total > noise, 0))
         nodes.insert(0, edges[0].sum(1))
     if len(stack.layers) > 1:

@@ -17,6 +17,9 @@ NODE_THRESHOLD = 1e-2
 EDGE_THRESHOLD = 3e-2
 _ALLOWED_GROWTH = 1.1  # of the error, under thresholds that the user did not choose
 _ALLOWED_CHANGE = 1e-2  # of the outputs' spread, where there are no labels to measure an error by
+# The shares of the default thresholds that are tried, from the boldest cut down.
+_SHARES = (1, 0.5, 0.2, 0.1, 0.03, 0.01, 1e-3, 1e-4)
+_INPUT_SHARES = (1, 0.3, 0.1, 0.01, 0)
 
 
 class PruneReport(NamedTuple):
@@ -81,7 +84,7 @@ class Pruner:
 
         if node_th is None or edge_th is None:
             least = self.report(self.cut(self.stack, cuts_at(0)))
-            for share in (1, 0.5, 0.2, 0.1, 0.03, 0.01, 1e-3, 1e-4):
+            for share in _SHARES:
                 if self.is_harmless(self.report(self.cut(self.stack, cuts_at(share))), least):
                     return cuts_at(share)
         return cuts_at(0)
@@ -249,7 +252,7 @@ def prune_input(
         kept = scores > threshold
     else:
         least = pruner.report(stack)
-        for share in (1, 0.3, 0.1, 0.01, 0):
+        for share in _INPUT_SHARES:
             kept = scores > NODE_THRESHOLD * share
             report = pruner.report(pruner.cut(stack, pruner.edges_from([kept])))
             if pruner.is_harmless(report, least):

@@ -9,6 +9,10 @@ from torch import Tensor
 from kan_kernels.functional.statistics import sparsity_penalty
 from kan_kernels.layers.block import KANBlock
 
+_LEAST_TOTAL = 1e-300  # of a dead layer; dividing by it still stays within float64
+_LEAST_SHARE = 1e-12  # of a layer's scores; it keeps a dead edge's logarithm finite
+_LEAST_SLOPE = 0.05  # of `lamb_l1`; the entropy alone would reward the strongest edge for growing
+
 
 @dataclass(frozen=True)
 class Sparsity:
@@ -44,11 +48,11 @@ class Sparsity:
 
     def slopes(self, scores: Tensor) -> Tensor:
         """The penalty's derivative by each score, held above zero so that it can be a weight."""
-        total = scores.sum() + 1e-300
-        surprise = -(scores / total + 1e-12).log()
+        total = scores.sum() + _LEAST_TOTAL
+        surprise = -(scores / total + _LEAST_SHARE).log()
         entropy = (scores * surprise).sum() / total
         slopes = self.lamb_l1 + self.lamb_entropy * (surprise - entropy) / total
-        return self.lamb * slopes.clamp(min=0.05 * self.lamb_l1)
+        return self.lamb * slopes.clamp(min=_LEAST_SLOPE * self.lamb_l1)
 
 
 def sum_units(block: KANBlock, output_scale: Tensor) -> Tensor:
