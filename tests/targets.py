@@ -24,11 +24,16 @@ def kernels_used():
         used.add(name)
         return registry.kernels(name, op)
 
+    def spy_on_extras(requested, call, ask=choice.is_cpu_kernel):
+        if found := ask(requested, call):
+            used.add("cpu")
+        return found
+
     # In deterministic mode torch fills new tensors with NaN, so an unwritten output fails.
     was_deterministic = torch._C._get_deterministic_algorithms()
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
-        with mock.patch.object(choice, "kernels", spy):
+        with mock.patch.multiple(choice, kernels=spy, is_cpu_kernel=spy_on_extras):
             yield used
     finally:
         torch._C._set_deterministic_algorithms(was_deterministic)

@@ -64,4 +64,5 @@ def test_real_timing_changes_neither_results_nor_random_state(kind):
     expected, state = gradients(layer, x), torch.get_rng_state()
     with kk.autotune():
         torch.testing.assert_close(gradients(layer, x), expected)
-    assert tuning.winners and torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert bool(tuning.winners) is (kind != "group")  # its C++ kernel has no rival

@@ -17,6 +17,7 @@ import kan_kernels as kk
 from kan_kernels import functional
 from kan_kernels.accuracy import derivatives
 from kan_kernels.backends.cpu import native
+from kan_kernels.layers.block import KANBlock
 from tests.cases import make_inputs
 from tests.cuda.test_sanitizer import run_sanitized
 from tests.drop_in.layers import gradients
@@ -76,6 +77,21 @@ def test_edge_kernels(shape, degree, dtype, choices):
         derivatives(lambda *t: functional.edge_statistics(*t, outside=outside).std)(*inputs[:5])
         derivatives(lambda x: functional.bspline_basis(x, knots, degree))(x.requires_grad_())
     assert not y[spoiled].isfinite().any()
+
+
+@settings(max_examples=40)
+@given(st.tuples(batches, widths, widths, grids), st.integers(1, 5), dtypes)
+def test_group_and_block_kernels(shape, degree, dtype):
+    batch, in_features, out_features, grid = shape
+    torch.manual_seed(degree)
+    options = {"grid_size": grid, "spline_order": degree, "dtype": dtype}
+    group = kk.GroupKANLayer(in_features, 2, groups=out_features, **options)
+    block = KANBlock(kk.FusedKANLayer(in_features, out_features, **options))
+    block.mask[-1, -1] = False
+    x = torch.randn(batch, in_features, dtype=dtype)
+    spoiled = spoil(x)
+    for layer in (group, block):
+        assert not gradients(layer, x)[0][spoiled].isfinite().any()
 
 
 @settings(max_examples=60)

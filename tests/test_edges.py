@@ -112,6 +112,25 @@ def test_samples_on_and_beside_the_knots(target, degree, spacing, outside):
     check(target, inputs, order=2, outside=outside)
 
 
+@pytest.mark.parametrize("spacing", ["even", "repeated"])
+@pytest.mark.parametrize("unit", [1e-12, 1, 1e12])
+def test_a_wide_cubic_layer_on_its_knots_in_any_units(target, spacing, unit):
+    inputs = make_inputs(1, 4, 70, 9, 3, spacing, device=target.device)
+    inputs[1] = inputs[1] * unit
+    on = inputs[1].T
+    inputs[0] = torch.cat([on, on * (1 + 1e-5), on * 0.9]).requires_grad_()
+    inputs[4].data /= max(unit, 1)
+    check(target, inputs)
+
+
+@pytest.mark.parametrize("drift", [0, 1e-7, 1e-6, 1e-4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_grid_that_is_almost_even_is_not_taken_for_even(target, dtype, drift):
+    inputs = make_inputs(200, 3, 18, 8, 3, "even", dtype, target.device)
+    inputs[1][:, 6] += drift
+    check(target, inputs)
+
+
 @both_outsides
 @each_regime
 def test_huge_inputs(target, shape, outside):

@@ -11,6 +11,7 @@ from sklearn.datasets import load_digits, make_blobs, make_circles
 from torch import nn
 
 import kan_kernels as kk
+from kan_kernels.functional import products
 from kan_kernels.models.rbf import CONNECTIONS
 from tests.drop_in.layers import gradients, lively
 
@@ -165,6 +166,21 @@ def test_a_group_layer_is_a_kan_layer_with_shared_curves(rows):
     torch.testing.assert_close(
         *(torch.autograd.grad(v.square().sum(), leaves) for v in (y, expected))
     )
+
+
+@pytest.mark.parametrize("kind", [kk.GroupKANLayer, kk.FusedFastKANLayer])
+def test_a_large_product_through_onednn_gives_the_same_derivatives(kind, monkeypatch):
+    layer, x = kind(70, 90), torch.randn(2, 900, 70, requires_grad=True)
+
+    def results(onednn):
+        monkeypatch.setattr(products, "_ONEDNN_IS_FASTER", onednn)
+        assert products.onednn_pays(x, torch.empty(70, 90)) is onednn
+        y = layer(x).add_(1)
+        (slopes,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return y, slopes, *torch.autograd.grad(slopes.square().sum(), list(layer.parameters()))
+
+    for found, expected in zip(results(True), results(False), strict=True):
+        assert (found - expected).abs().max() < 1e-5 * expected.abs().max()
 
 
 @pytest.mark.parametrize("kind", [kk.FastKAN, kk.MRBFN])

@@ -107,6 +107,17 @@ def test_derivatives_to_the_third_order(backend, per_input, kernel):
 
 
 @each_kernel
+@pytest.mark.parametrize("spread", [1e-3, 0.3, 1, 3])
+def test_the_widths_gradient_is_accurate_near_the_centres_and_far_from_them(target, kernel, spread):
+    inputs = make_inputs(target, 140, 70, 20)
+    for points in inputs[:2]:
+        points.data *= spread
+    with target.running():
+        found = mismatches(derivatives(partial(rbf, kernel=kernel)), inputs)
+    assert not [each for each in found if "by input 2" in each]
+
+
+@each_kernel
 @few_and_many_inputs
 def test_a_sample_on_a_centre_gives_one_and_no_gradient(target, in_features, kernel):
     _, centres, log_sigmas = make_inputs(target, 1, in_features, 6)

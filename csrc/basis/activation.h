@@ -11,9 +11,15 @@ class BaseActivation {
   using V = typename Knots::Value;
 
  public:
-  KAN_INLINE BaseActivation(int64_t kind, V x) : silu_(kind == kSilu), x_(x), s_{}, c_{} {
+  static KAN_INLINE V exponent(V x) { return x < -x ? x : -x; }
+
+  KAN_INLINE BaseActivation(int64_t kind, V x)
+      : BaseActivation(kind, x, kind == kSilu ? Knots::exp(exponent(x)) : V{}) {}
+
+  // For a caller that has `small = exp(exponent(x))` already.
+  KAN_INLINE BaseActivation(int64_t kind, V x, V small) : silu_(kind == kSilu), x_(x), s_{}, c_{} {
     if (!silu_) return;
-    const V small = Knots::exp(x < T(0) ? x : -x), larger = T(1) / (T(1) + small);
+    const V larger = T(1) / (T(1) + small);
     s_ = x < T(0) ? small * larger : larger;
     c_ = x < T(0) ? larger : small * larger;
   }

@@ -10,23 +10,15 @@ template <class Knots>
 KAN_INLINE typename Knots::Value clamp_to_grid(const Knots& knots, int margin,
                                                typename Knots::Value x) {
   using V = typename Knots::Value;
-  const V low = splat<V>(knots.at(margin)), high = splat<V>(knots.at(knots.count - 1 - margin));
-  x = x < high ? x : high;
-  return x > low ? x : low;
+  return clamp(x, splat<V>(knots.at(margin)), splat<V>(knots.at(knots.count - 1 - margin)));
 }
 
-// The last interval of the grid that starts at or before `inner`, and is not empty if `inner` is
-// the grid's end. Runs N searches side by side, so that their look-ups overlap. The result is in
-// bounds for any x and any knots, unordered ones too.
-template <int N, class Knots>
-KAN_INLINE void find_intervals(const Knots& knots, int margin, const typename Knots::Value* inner,
-                               typename Knots::Index* interval) {
-  using V = typename Knots::Value;
-  using I = typename Knots::Index;
-  const V high = splat<V>(knots.at(knots.count - 1 - margin));
-  KAN_UNROLL
-  for (int n = 0; n < N; ++n) interval[n] = splat<I>(margin);
-  for (int candidates = knots.count - 1 - 2 * margin; candidates > 1;) {
+// Moves each interval on to the last of `candidates` that starts at or before `inner`, and before
+// the grid's end `high`. Runs N searches side by side, so that their look-ups overlap.
+template <int N, class Knots, class V = typename Knots::Value>
+KAN_INLINE void bisect_intervals(const Knots& knots, V high, int candidates, const V* inner,
+                                 typename Knots::Index* interval) {
+  while (candidates > 1) {
     const int half = candidates / 2;
     KAN_UNROLL
     for (int n = 0; n < N; ++n) {
@@ -37,20 +29,25 @@ KAN_INLINE void find_intervals(const Knots& knots, int margin, const typename Kn
   }
 }
 
+// The last interval of the grid that starts at or before `inner`, and is not empty if `inner` is
+// the grid's end. The result is in bounds for any x and any knots, unordered ones too.
+template <int N, class Knots>
+KAN_INLINE void find_intervals(const Knots& knots, int margin, const typename Knots::Value* inner,
+                               typename Knots::Index* interval) {
+  KAN_UNROLL
+  for (int n = 0; n < N; ++n) interval[n] = splat<typename Knots::Index>(margin);
+  const auto high = splat<typename Knots::Value>(knots.at(knots.count - 1 - margin));
+  bisect_intervals<N>(knots, high, knots.count - 1 - 2 * margin, inner, interval);
+}
+
 // De Boor's triangle. values[j] belongs to basis function interval - Degree + j. In the margins of
 // a tapered spline some of those do not exist, and the caller must ignore them.
-template <int Degree, class Knots>
+template <int Degree, class T, class V = T, bool UnitSpacing = false>
 class Bspline {
-  using T = typename Knots::Scalar;
-  using V = typename Knots::Value;
-
  public:
-  KAN_INLINE Bspline(const Knots& knots, bool linear, V x, V inner, typename Knots::Index interval)
-      : linear_(linear), x_(x), inner_(inner) {
-    KAN_UNROLL
-    for (int j = 0; j < 2 * Degree; ++j) t_[j] = knots(interval, j + 1 - Degree);
-    end_ = splat<V>(knots.at(knots.count - 1 - (linear ? Degree : 0)));
-  }
+  // `around` holds the knots from interval - Degree + 1 to interval + Degree, and `end` the grid's.
+  KAN_INLINE Bspline(const V (&around)[2 * Degree], V end, bool linear, V x, V inner)
+      : linear_(linear), x_(x), inner_(inner), end_(end), t_(around) {}
 
   // The derivative of that order. Every value is NaN where x is not finite.
   KAN_INLINE void evaluate(int derivative, V* values) const {
@@ -69,7 +66,8 @@ class Bspline {
       KAN_UNROLL
       for (int r = 0; r < p; ++r) {
         const V left = t_[Degree - p + r], right = t_[Degree + r];
-        const V share = values[r] / (right - left);  // it spans the interval, so it is not empty
+        // The span covers the interval, so it is not empty.
+        const V share = UnitSpacing ? values[r] * (T(1) / p) : values[r] / (right - left);
         V rise = inner_ - left, fall = right - inner_;
         if (p == Degree) rise += beyond, fall -= beyond;
         if (differentiate) rise = splat<V>(T(p)), fall = splat<V>(T(-p));
@@ -83,7 +81,7 @@ class Bspline {
  private:
   bool linear_;
   V x_, inner_, end_;
-  V t_[2 * Degree];  // knots interval - Degree + 1 .. interval + Degree
+  const V (&t_)[2 * Degree];
 };
 
 }  // namespace kan

@@ -46,4 +46,11 @@ KAN_INLINE V splat(T scalar) {
   return scalar - V{};
 }
 
+// It gives `high` for NaN.
+template <class V>
+KAN_INLINE V clamp(V x, V low, V high) {
+  x = x < high ? x : high;
+  return x > low ? x : low;
+}
+
 }  // namespace kan

@@ -22,4 +22,11 @@ KAN_INLINE V radial_slope(int64_t profile, V y) {
   return profile == kInverseQuadratic ? -y * y : -y * y * (y / 2);
 }
 
+// d times that derivative. Where y is close to 1, its rounding error is large beside this.
+template <class Math, class V>
+KAN_INLINE V radial_moment(int64_t profile, V y) {
+  if (profile == kGaussianProfile) return y * Math::log(y);
+  return y * (profile == kInverseQuadratic ? y - 1 : (y * y - 1) / 2);
+}
+
 }  // namespace kan

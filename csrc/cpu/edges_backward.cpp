@@ -1,6 +1,7 @@
 // The backward pass of a layer of edges: all of its gradients in one walk over the samples.
 #include "../binding.h"
 #include "backward.h"
+#include "edges.h"
 #include "narrow.h"
 
 namespace kan {
@@ -109,20 +110,26 @@ void backward_narrow(const Layer<T>& layer, const T* grad, Range all_samples, Ra
 const char* edges_backward(const BackwardArguments& a) {
   return with_scalar(a.layer.scalar_bytes, [&](auto scalar) {
     using T = decltype(scalar);
-    const Layer<T> layer(a.layer);
-    const Gradients<T> all = typed<T>(a.gradients);
-    // The narrow form visits every row of weights for every sample.
-    const bool narrow = is_narrow(layer) && (!all.coefficients || layer.is_dense() ||
-                                             layer.count * (5 + layer.out) <= 16 * kLanes<T>);
-    split_backward(layer, all, [&](Range samples, Range inputs, const Gradients<T>& into) {
-      const T* grad = static_cast<const T*>(a.grad);
-      if (narrow) return backward_narrow(layer, grad, samples, inputs, into);
-      GradientMatrix<T> matrix(grad, layer.out);
-      backward_wide<T>({layer, matrix, samples, inputs, into});
-    });
+    run_backward(Layer<T>(a.layer), static_cast<const T*>(a.grad), typed<T>(a.gradients));
   });
 }
 KAN_EXPORT(edges_backward, BackwardArguments);
 
 }  // namespace
+
+template <class T>
+void run_backward(const Layer<T>& layer, const T* grad, const Gradients<T>& all) {
+  // The narrow form visits every row of weights for every sample.
+  const bool narrow = is_narrow(layer) && (!all.coefficients || layer.is_dense() ||
+                                           layer.count * (5 + layer.out) <= 16 * kLanes<T>);
+  split_backward(layer, all, [&](Range samples, Range inputs, const Gradients<T>& into) {
+    if (narrow) return backward_narrow(layer, grad, samples, inputs, into);
+    GradientMatrix<T> matrix(grad, layer.out);
+    backward_wide<T>({layer, matrix, samples, inputs, into});
+  });
+}
+
+template void run_backward(const Layer<float>&, const float*, const Gradients<float>&);
+template void run_backward(const Layer<double>&, const double*, const Gradients<double>&);
+
 }  // namespace kan

@@ -1,5 +1,6 @@
 // The forward pass of a layer of edges, in three forms: wide, narrow, and for a few samples.
 #include "../binding.h"
+#include "edges.h"
 #include "narrow.h"
 #include "panels.h"
 
@@ -127,8 +128,18 @@ void forward_few(const Layer<T>& layer, const Stored* coefficients, const T* bia
   });
 }
 
+const char* edges_forward(const ForwardArguments& a) {
+  return with_scalar(a.layer.scalar_bytes, [&](auto scalar) {
+    using T = decltype(scalar);
+    run_forward(Layer<T>(a.layer), static_cast<const T*>(a.bias), static_cast<T*>(a.y));
+  });
+}
+KAN_EXPORT(edges_forward, ForwardArguments);
+
+}  // namespace
+
 template <class T>
-void forward(const Layer<T>& layer, const T* bias, T* y) {
+void run_forward(const Layer<T>& layer, const T* bias, T* y) {
   constexpr int L = kLanes<T>, kChunk = 4 * L, kTile = 512;  // the units that tasks are cut in
   if (layer.batch == 0) return;
   const bool narrow = is_narrow(layer), few = layer.batch <= layer.count;
@@ -151,13 +162,7 @@ void forward(const Layer<T>& layer, const T* bias, T* y) {
   });
 }
 
-const char* edges_forward(const ForwardArguments& a) {
-  return with_scalar(a.layer.scalar_bytes, [&](auto scalar) {
-    using T = decltype(scalar);
-    forward(Layer<T>(a.layer), static_cast<const T*>(a.bias), static_cast<T*>(a.y));
-  });
-}
-KAN_EXPORT(edges_forward, ForwardArguments);
+template void run_forward(const Layer<float>&, const float*, float*);
+template void run_forward(const Layer<double>&, const double*, double*);
 
-}  // namespace
 }  // namespace kan

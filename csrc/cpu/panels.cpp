@@ -7,7 +7,7 @@ constexpr int kPanelBytes = 20 << 10;  // of packed weights, which leaves room f
 
 // The most vectors in a chunk. With windows, each multiply-add loads its own weights, and wide
 // chunks spread the other loads thin. In a dense panel the samples share the weights' loads.
-constexpr int kWindowVectors = kRegisters == 16 ? 6 : 4, kDenseVectors = kRegisters == 16 ? 3 : 4;
+constexpr int kWindowVectors = 6, kDenseVectors = kRegisters == 16 ? 3 : 4;
 
 // How many samples' sums fit in registers, beside what they are multiplied from.
 template <class T, int Vectors>
@@ -103,9 +103,8 @@ template <class T>
 int64_t widest_chunk(const Layer<T>& layer, int64_t outputs) {
   const int64_t most = layer.is_dense() ? kDenseVectors : kWindowVectors;
   const int64_t vectors = ceil_div(outputs, kLanes<T>);
-  // Few registers make a narrow last chunk slow, so there the chunks are evened out.
-  const int64_t even = ceil_div(vectors, ceil_div(vectors, most));
-  return (kRegisters == 16 ? even : min(most, vectors)) * kLanes<T>;
+  // A narrow last chunk is slow, so the chunks are evened out.
+  return ceil_div(vectors, ceil_div(vectors, most)) * kLanes<T>;
 }
 
 }  // namespace

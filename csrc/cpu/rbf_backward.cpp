@@ -26,63 +26,88 @@ struct Job {
 
 constexpr int kHeld = kRegisters / 4;  // centres whose values and two gradients stay in registers
 
+constexpr int kBlock = 32 * kHeld;  // centres whose slopes are packed at once
+template <class T>
+constexpr int kSlopeStride = kBlock + 64 / sizeof(T);  // keeps rows out of each other's cache sets
+
 // One vector of inputs, kHeld centres and a tile of samples. `rows` holds each sample's x and then
-// its gradient. `slopes` is [sample][kHeld]; unless ScaleFirst, it holds s r².
-template <class T, bool ScaleFirst, bool ByX>
+// its gradient. Unless ScaleFirst, `slopes` holds s r². Without `Spreads`, a pair takes three
+// instructions in place of five.
+template <class T, bool ScaleFirst, bool ByX, bool Spreads>
 KAN_INLINE void add_pairs(T* rows, const T* slopes, int64_t samples, const Vec<T>* centres,
                           const Vec<T>* widths, Vec<T>* pulls, Vec<T>* spreads) {
   constexpr int L = kLanes<T>;
-  for (int64_t b = 0; b < samples; ++b) {
-    const Vec<T> row = load(rows + 2 * b * L);
-    Vec<T> sums[2] = {load(rows + (2 * b + 1) * L)};
+  for (int64_t b = 0; b < samples; ++b, rows += 2 * L, slopes += kSlopeStride<T>) {
+    const Vec<T> row = load(rows);
+    Vec<T> sums[2] = {load(rows + L)};
     KAN_UNROLL
     for (int n = 0; n < kHeld; ++n) {
       const Vec<T> u = ScaleFirst ? (row - centres[n]) * widths[n] : row - centres[n];
-      const Vec<T> pull = slopes[b * kHeld + n] * u;
+      const Vec<T> pull = slopes[n] * u;
       pulls[n] += pull;
-      spreads[n] += pull * u;
+      if (Spreads) spreads[n] += pull * u;
       const Vec<T> share = ScaleFirst ? pull * widths[n] : pull;
       sums[n % 2] = n == 1 ? share : sums[n % 2] + share;
     }
-    if (ByX) store(rows + (2 * b + 1) * L, sums[0] + sums[1]);
+    if (ByX) store(rows + L, sums[0] + sums[1]);
   }
 }
 
-// Lays the slopes of a tile out as `add_pairs` reads them, in groups of kHeld centres.
+// Lays the slopes of a tile out as `add_pairs` reads them, padded with zeros to whole groups.
 template <class T, bool ScaleFirst>
-void pack_slopes(const Job<T>& job, Range samples, Range outputs, T* slopes, int64_t group_size) {
-  constexpr int L = kLanes<T>, kStep = max(L, kHeld);
-  for (int64_t b = 0; b < samples.size(); ++b) {
-    for (int64_t o = 0; o < outputs.size(); o += kStep) {
-      T row[kStep] = {};
-      for (int at = 0; at < kStep && o + at < outputs.size(); at += L) {
-        const int64_t centre = outputs.begin + o + at, lanes = outputs.end - centre;
-        Vec<T> s = job.slope(samples.begin + b, centre, lanes);
-        if (!ScaleFirst) {
-          const Vec<T> r = load(job.layer.inverse_widths + centre, lanes);
-          s *= r * r;
-        }
-        store(row + at, s);
-      }
-      KAN_UNROLL
-      for (int at = 0; at < kStep; at += kHeld) {
-        std::memcpy(slopes + (o + at) / kHeld * group_size + b * kHeld, row + at,
-                    kHeld * sizeof(T));
-      }
+void pack_slopes(const Job<T> job, Range samples, Range outputs, T* slopes) {
+  constexpr int L = kLanes<T>;
+  const int64_t size = outputs.size(), ahead = 2 * job.layer.out;
+  const T* const widths = job.layer.inverse_widths;
+  for (int64_t b = samples.begin; b < samples.end; ++b, slopes += kSlopeStride<T>) {
+    for (int64_t o = 0; o < size; o += L) {
+      const int64_t centre = outputs.begin + o, at = b * job.layer.out + centre;
+      __builtin_prefetch(job.y + at + ahead);
+      __builtin_prefetch(job.grad + at + ahead);
+      const Vec<T> r = ScaleFirst ? broadcast(T(1)) : load(widths + centre, size - o);
+      store(slopes + o, job.slope(b, centre, size - o) * (r * r));
     }
+    for (int64_t o = round_up(size, L); o % kHeld; o += L) store(slopes + o, Vec<T>{});
   }
+}
+
+// With one width per centre, Σ s u² is Σ s d, and the outputs tell d. Adds that to `moments` and
+// returns true, unless some centre's samples are so close to it that too few digits would be left.
+template <class T>
+bool add_moments(const Job<T> job, Range samples, Range outputs, T* moments) {
+  constexpr int L = kLanes<T>;
+  constexpr T kMostValue = 0.7;  // of a centre's mean output, weighted by the slopes' sizes
+  const int64_t profile = job.layer.profile, out = job.layer.out;
+  T found[kBlock];
+  for (int64_t o = 0; o < outputs.size(); o += L) {
+    const int64_t lanes = outputs.size() - o;
+    Vec<T> sum{}, excess{};
+    for (int64_t b = samples.begin; b < samples.end; ++b) {
+      const int64_t at = b * out + outputs.begin + o;
+      const Vec<T> y = load(job.y + at, lanes), grad = load(job.grad + at, lanes);
+      sum += grad * radial_moment<VectorMath<T>>(profile, y);
+      excess += (grad < -grad ? -grad : grad) * y * (y - kMostValue);
+    }
+    if (any(excess > 0)) return false;
+    store(found + o, sum);
+  }
+  for (int64_t o = 0; o < outputs.size(); o += L) deposit(moments + o, load(found + o), L, true);
+  return true;
 }
 
 // Vectorised over inputs, so neither gradient needs a sum across lanes.
 template <class T, bool ScaleFirst, bool ByX, bool ByWeights>
 void backward_wide(const Job<T>& job, Range all_samples, Range all_centres) {
-  constexpr int L = kLanes<T>, kTile = 128, kBlock = 32 * kHeld;
+  constexpr int L = kLanes<T>, kTile = 128;
   const Rbf<T>& layer = job.layer;
-  const int64_t in = layer.in, tile = min(kTile, all_samples.size()),
-                group_size = tile * kHeld + 16;
+  const int64_t in = layer.in, tile = min(kTile, all_samples.size());
+  // A logarithm for each pair is repaid only by many inputs.
+  const bool tries_moments = ByWeights && !ScaleFirst && in > 3 * L;
   // With few samples, more inputs fit in the cache, and the centres are read along their rows.
   const int64_t span = kTile / tile * L;
-  Buffer<T> slopes(kBlock / kHeld * group_size), rows(2 * kTile * L), spread_sums(kBlock * L);
+  Buffer<T> slopes(tile * kSlopeStride<T>), rows(2 * kTile * L);
+  Buffer<T> spread_sums(kBlock * L), moments(kBlock);
+  bool has_moments = false;  // of the present tile
 
   const auto add_group = [&](Range samples, Range outputs, int64_t first, int64_t i,
                              T* own_rows) __attribute__((always_inline)) {
@@ -99,9 +124,15 @@ void backward_wide(const Job<T>& job, Range all_samples, Range all_centres) {
       widths[n] = layer.per_input ? load(layer.inverse_widths + o * in + i, lanes)
                                   : broadcast(layer.inverse_widths[o]);
     }
-    const T* group = &slopes[(first - outputs.begin) / kHeld * group_size];
-    add_pairs<T, ScaleFirst, ByX>(own_rows, group, samples.size(), centres,
-                                  ScaleFirst ? opaque(widths) : nullptr, pulls, spreads);
+    const T* group = &slopes[first - outputs.begin];
+    const Vec<T>* held_widths = ScaleFirst ? opaque(widths) : nullptr;
+    if (ByWeights && !ScaleFirst && has_moments) {
+      add_pairs<T, ScaleFirst, ByX, false>(own_rows, group, samples.size(), centres, held_widths,
+                                           pulls, spreads);
+    } else {
+      add_pairs<T, ScaleFirst, ByX, true>(own_rows, group, samples.size(), centres, held_widths,
+                                          pulls, spreads);
+    }
     KAN_UNROLL
     for (int n = 0; n < kHeld * ByWeights; ++n) {
       const int64_t o = first + n;
@@ -118,8 +149,10 @@ void backward_wide(const Job<T>& job, Range all_samples, Range all_centres) {
 
   all_centres.in_pieces(kBlock, kHeld, [&](Range outputs) {
     std::memset(spread_sums.get(), 0, outputs.size() * L * sizeof(T));
+    std::memset(moments.get(), 0, kBlock * sizeof(T));
     all_samples.in_pieces(kTile, 1, [&](Range samples) {
-      pack_slopes<T, ScaleFirst>(job, samples, outputs, slopes.get(), group_size);
+      pack_slopes<T, ScaleFirst>(job, samples, outputs, slopes.get());
+      has_moments = tries_moments && add_moments(job, samples, outputs, moments.get());
       for (int64_t start = 0; start < in; start += span) {
         const auto for_each_vector = [&](auto body) __attribute__((always_inline)) {
           for (int64_t i = start; i < min(start + span, in); i += L)
@@ -143,7 +176,8 @@ void backward_wide(const Job<T>& job, Range all_samples, Range all_centres) {
       }
     });
     for (int64_t o = outputs.begin; ByWeights && !layer.per_input && o < outputs.end; ++o) {
-      job.by_log_sigmas[o] = -sum_lanes<T>(load(&spread_sums[(o - outputs.begin) * L]));
+      const int64_t n = o - outputs.begin;
+      job.by_log_sigmas[o] = -sum_lanes<T>(load(&spread_sums[n * L])) - moments[n];
     }
   });
 }
@@ -151,9 +185,9 @@ void backward_wide(const Job<T>& job, Range all_samples, Range all_centres) {
 // Too few inputs to fill a vector: vectorised over centres.
 template <class T, int In, bool ByX>
 void backward_narrow(const Job<T> job, Range all_samples, Range all_centres) {
-  constexpr int L = kLanes<T>, kTile = 16, kBlock = 1024, kRun = 512;
+  constexpr int L = kLanes<T>, kTile = 16, kCentres = 1024, kRun = 512;
   const Rbf<T>& layer = job.layer;
-  const int64_t stride = round_up(min(all_centres.size(), kBlock), L) + L;
+  const int64_t stride = round_up(min(all_centres.size(), kCentres), L) + L;
   Buffer<T> packed(4 * In * stride), by_x(round_up(kTile * In, L) * L);
   T *centres = packed.get(), *widths = centres + In * stride;
   T *pull_sums = widths + In * stride, *spread_sums = pull_sums + In * stride;
@@ -162,7 +196,7 @@ void backward_narrow(const Job<T> job, Range all_samples, Range all_centres) {
   const int64_t out = layer.out;
   const int width_step = layer.scale_first;
 
-  all_centres.in_pieces(kBlock, L, [&](Range outputs) {
+  all_centres.in_pieces(kCentres, L, [&](Range outputs) {
     layer.pack(outputs, stride, centres, widths);
     all_samples.in_pieces(kRun, kTile, [&](Range run) {  // summed apart, which keeps rounding down
       std::memset(pull_sums, 0, 2 * In * stride * sizeof(T));

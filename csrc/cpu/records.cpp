@@ -1,66 +1,15 @@
 #include "records.h"
 
 #include "../basis/activation.h"
-#include "../basis/bspline.h"
 #include "../basis/fourier.h"
 #include "../basis/gaussian.h"
 #include "../basis/polynomials.h"
-#include "vector_math.h"
+#include "knots.h"
 
 namespace kan {
 namespace {
 
-// One input's knots, after `padding` copies of the first and before as many of the last.
-template <class T, int Pairs>
-struct Knots : VectorMath<T> {
-  using Index = IntVec<T>;
-
-  int count, padding;
-  const T* padded;
-  Table<T, Pairs> table;
-
-  KAN_INLINE Knots(const T* padded, int count, int padding)
-      : count(count), padding(padding), padded(padded), table(padded) {}
-  KAN_INLINE T at(int i) const { return padded[padding + i]; }
-  KAN_INLINE Vec<T> operator()(Index i, int offset) const { return table(i, padding + offset); }
-};
-
-// The same where the index takes at most `Parts` vectors' worth of values, from `origin` on. The
-// offset then moves the table, so a look-up spans the grid's intervals and not all of its knots.
-template <class T, int Parts>
-struct ShiftedKnots : VectorMath<T> {
-  using Index = IntVec<T>;
-
-  int count, origin;
-  const T* knots;
-
-  KAN_INLINE T at(int i) const { return knots[i]; }
-  KAN_INLINE Vec<T> operator()(Index i, int offset) const {
-    const T* table = knots + origin + offset;
-    i -= origin;
-    Vec<T> found = permute_one<T>(load(table), i);
-    KAN_UNROLL
-    for (int at = kLanes<T>; at < Parts * kLanes<T>; at += kLanes<T>)
-      found = i > at - 1 ? permute_one<T>(load(table + at), i) : found;
-    return found;
-  }
-};
-
-// Each lane reads the knots of another input, where they lie.
-template <class T>
-struct KnotsAcross : VectorMath<T> {
-  using Index = IntVec<T>;
-
-  int count;
-  const T* knots;
-  Index starts;
-
-  KAN_INLINE Vec<T> at(int i) const { return gather(knots + i, starts); }
-  KAN_INLINE Vec<T> operator()(Index i, int offset) const {
-    i += offset;
-    return gather(knots, starts + (i < 0 ? 0 : i >= count ? count - 1 : i));
-  }
-};
+constexpr int kExpsAtOnce = 4;
 
 template <class T>
 struct Job {
@@ -93,41 +42,72 @@ void find_all(const Knots knots, int margin, const Job<T> job) {
     for (int n = 0; n < at_once; ++n) {
       inner[n] = clamp_to_grid(knots, margin, load(job.x + (first + n) * kLanes<T>));
     }
-    find_intervals<at_once>(knots, margin, inner, interval);
+    knots.template search<at_once>(margin, inner, interval);
     KAN_UNROLL
     for (int n = 0; n < at_once; ++n)
       store(job.records + (first + n) * job.stride, Vec<T>(interval[n]));
   };
-  int64_t v = 0;
-  for (; v + 4 <= job.vectors; v += 4) find(v, std::integral_constant<int, 4>{});
-  for (; v < job.vectors; ++v) find(v, std::integral_constant<int, 1>{});
+  in_groups<4>(job.vectors, find);
+}
+
+// Stores a spline's values, and with two sets its next derivative times `unit`.
+template <int Degree, class T, class Spline, class Derivative>
+KAN_INLINE void store_spline(const Spline& spline, Derivative derivative, T unit, const Job<T>& job,
+                             T* record) {
+  constexpr int L = kLanes<T>;
+  Vec<T> values[2][Degree + 1];
+  if (job.sets == 2) {  // in one block, so that the two share their lower degrees
+    spline.evaluate(derivative, values[0]);
+    spline.evaluate(derivative + 1, values[1]);
+    KAN_UNROLL
+    for (int j = 0; j <= Degree; ++j)
+      store(record + job.set_size + (1 + j) * L, values[1][j] * unit);
+  } else {
+    spline.evaluate(derivative, values[0]);
+  }
+  KAN_UNROLL
+  for (int j = 0; j <= Degree; ++j) store(record + (1 + j) * L, values[0][j]);
 }
 
 // `Common` fixes the options at those of a first-order training step or of inference.
 template <class T, int Degree, bool Common, class Knots>
 void write_bsplines(const Knots knots, bool linear, const Job<T> job) {
-  constexpr int L = kLanes<T>;
   if (Common) linear = true;
+  const int margin = linear ? Degree : 0;
+  const Vec<T> end = splat<Vec<T>>(knots.at(knots.count - 1 - margin));
   for (int64_t v = 0; v < job.vectors; ++v) {
     T* record = job.records + v * job.stride;
-    const Vec<T> x = load(job.x + v * L);
-    const IntVec<T> interval = window_starts(record);
-    const Vec<T> inner = clamp_to_grid(knots, linear ? Degree : 0, x);
-    const Bspline<Degree, Knots> spline(knots, linear, x, inner, interval);
-    Vec<T> values[2][Degree + 1];
-    if (Common && job.sets == 2) {  // in one block, so that the two share their lower degrees
-      spline.evaluate(0, values[0]);
-      spline.evaluate(1, values[1]);
-    } else {
-      spline.evaluate(Common ? 0 : job.derivative, values[0]);
-      if (job.sets == 2) spline.evaluate(job.derivative + 1, values[1]);
-    }
-    store(record, Vec<T>(interval - Degree));
-    KAN_UNROLL
-    for (int j = 0; j <= Degree; ++j) {
-      store(record + (1 + j) * L, values[0][j]);
-      if (job.sets == 2) store(record + job.set_size + (1 + j) * L, values[1][j]);
-    }
+    const Vec<T> x = load(job.x + v * kLanes<T>);
+    Vec<T> around[2 * Degree];
+    knots.look_up(record, 1 - Degree, around);
+    store(record, Vec<T>(window_starts(record) - Degree));
+    const Bspline<Degree, T, Vec<T>> spline(around, end, linear, x,
+                                            clamp_to_grid(knots, margin, x));
+    store_spline<Degree>(spline, Common ? 0 : job.derivative, T(1), job, record);
+  }
+}
+
+// The same with the common options, in units of the spacing.
+template <class T, int Degree>
+void write_even_bsplines(const EvenGrid<T> grid, const Job<T> job) {
+  constexpr int L = kLanes<T>;
+  for (int64_t v = 0; v < job.vectors; ++v) {  // two short loops overlap better than a long one
+    T* record = job.records + v * job.stride;
+    IntVec<T> interval;
+    Vec<T> place;
+    grid.locate(load(job.x + v * L), interval, place);
+    store(record, Vec<T>(interval));
+    store(record + L, place);
+  }
+  Vec<T> around[2 * Degree];
+  KAN_UNROLL
+  for (int j = 0; j < 2 * Degree; ++j) around[j] = broadcast(T(j + 1 - Degree));
+  for (int64_t v = 0; v < job.vectors; ++v) {
+    T* record = job.records + v * job.stride;
+    const Vec<T> place = load(record + L), zero{}, one = broadcast(T(1));
+    const Bspline<Degree, T, Vec<T>, true> spline(around, one, true, place,
+                                                  clamp(place, zero, one));
+    store_spline<Degree>(spline, 0, grid.inverse_spacing, job, record);
   }
 }
 
@@ -159,21 +139,46 @@ void write_gaussians(const Knots centres, int window, const Job<T> job) {
   constexpr int L = kLanes<T>;
   const GaussianGrid<Knots> grid(centres);
   const bool dense = window == centres.count;
-  with_orders(job, [&](auto derivative, auto sets) __attribute__((always_inline)) {
-    for (int64_t v = 0; v < job.vectors; ++v) {
-      T* record = job.records + v * job.stride;
-      const Vec<T> x = load(job.x + v * L);
-      const auto start = __builtin_convertvector(grid.window_start(x), IntVec<T>);
+  const auto write = [&](auto derivative, auto sets, int64_t first,
+                         auto size) __attribute__((always_inline)) {
+    constexpr int N = size;
+    T* const records = job.records + first * job.stride;
+    for (int n = 0; n < N; ++n) {  // each offset waits where its value will be
+      T* record = records + n * job.stride;
+      const Vec<T> x = grid.within_reach(load(job.x + (first + n) * L));
+      const IntVec<T> start =
+          dense ? IntVec<T>{} : __builtin_convertvector(grid.window_start(x), IntVec<T>);
       store(record, Vec<T>(start));
-      for (int j = 0; j < window; ++j) {
-        const Vec<T> centre = dense ? splat<Vec<T>>(centres.at(j)) : centres(start, j);
-        const Vec<T> value = grid.evaluate(x, centre, derivative);
-        if (sets == 2) {
-          store(record + job.set_size + (1 + j) * L, grid.evaluate(x, centre, derivative + 1));
-        }
-        store(record + (1 + j) * L, value);
+      if (dense) {
+        for (int j = 0; j < window; ++j)
+          store(record + (1 + j) * L, grid.offset(x, splat<Vec<T>>(centres.at(j))));
+        continue;
+      }
+      Vec<T> near[kGaussianWindow<T>];
+      centres.look_up(record, 0, near);
+      KAN_UNROLL
+      for (int j = 0; j < kGaussianWindow<T>; ++j)
+        store(record + (1 + j) * L, grid.offset(x, near[j]));
+    }
+    for (T* place = records + L; place <= records + window * L; place += L) {
+      Vec<T> values[N];
+      KAN_UNROLL
+      for (int n = 0; n < N; ++n)
+        values[n] = -load(place + n * job.stride) * load(place + n * job.stride);
+      VectorMath<T>::exp_each(values);
+      KAN_UNROLL
+      for (int n = 0; n < N; ++n) {
+        T* own = place + n * job.stride;
+        const Vec<T> u = load(own);
+        if (sets == 2) store(own + job.set_size, grid.differentiate(u, values[n], derivative + 1));
+        store(own, grid.differentiate(u, values[n], derivative));
       }
     }
+  };
+  with_orders(job, [&](auto derivative, auto sets) __attribute__((always_inline)) {
+    in_groups<kExpsAtOnce>(
+        job.vectors, [&](int64_t first, auto size)
+                         __attribute__((always_inline)) { write(derivative, sets, first, size); });
   });
 }
 
@@ -232,16 +237,32 @@ void write_harmonics(int frequencies, const Job<T> job) {
 
 template <class T>
 void write_base(int64_t activation, int window, const Job<T> job) {
-  const auto write = [&](auto kind, auto derivative) __attribute__((always_inline)) {
-    for (int64_t v = 0; v < job.vectors; ++v) {
-      T* value = job.records + v * job.stride + (1 + window) * kLanes<T>;
-      const BaseActivation<Knots<T, 0>> base(kind, load(job.x + v * kLanes<T>));
-      store(value, base.evaluate(derivative));
-      if (job.sets == 2) store(value + job.set_size, base.evaluate(derivative + 1));
+  using Base = BaseActivation<VectorMath<T>>;
+  constexpr int L = kLanes<T>;
+  const auto write = [&](int64_t v, const Base& base, auto derivative)
+                         __attribute__((always_inline)) {
+                           T* value = job.records + v * job.stride + (1 + window) * L;
+                           store(value, base.evaluate(derivative));
+                           if (job.sets == 2)
+                             store(value + job.set_size, base.evaluate(derivative + 1));
+                         };
+  if (activation != kSilu || job.derivative) {
+    for (int64_t v = 0; v < job.vectors; ++v)
+      write(v, Base(activation, load(job.x + v * L)), job.derivative);
+    return;
+  }
+  in_groups<kExpsAtOnce>(job.vectors, [&](int64_t first, auto size) __attribute__((always_inline)) {
+    constexpr int N = size;
+    Vec<T> small[N];
+    KAN_UNROLL
+    for (int n = 0; n < N; ++n) small[n] = Base::exponent(load(job.x + (first + n) * L));
+    VectorMath<T>::exp_each(small);
+    KAN_UNROLL
+    for (int n = 0; n < N; ++n) {
+      const Base base(kSilu, load(job.x + (first + n) * L), small[n]);
+      write(first + n, base, std::integral_constant<int, 0>{});
     }
-  };
-  if (activation != kSilu || job.derivative) return write(activation, job.derivative);
-  write(std::integral_constant<int, kSilu>{}, std::integral_constant<int, 0>{});
+  });
 }
 
 template <class T>
@@ -320,6 +341,16 @@ void BasisEvaluator<T>::write(const T* knots, const T* x, const T* factor, int64
   }
 
   const int count = shape_.knot_count;
+  // Which side of a knot x is on must not matter, so the slopes have to be continuous.
+  if (options.basis == kLinearSpline && options.degree > 1 && job.derivative == 0) {
+    const EvenGrid<T> even(knots, count, options.degree);
+    if (even.is_even) {
+      with_constant<2, kMaxDegree>(options.degree,
+                                   [&](auto degree) { write_even_bsplines<T, degree>(even, job); });
+      return finish(shape_, factor, job);
+    }
+  }
+
   const int padding = options.basis == kTaperedSpline ? options.degree - 1 : 0;
   T* padded = knots_.get();
   for (int i = 0; i < count; i += L)
@@ -327,21 +358,12 @@ void BasisEvaluator<T>::write(const T* knots, const T* x, const T* factor, int64
   for (int i = 0; i < padding; ++i)
     padded[i] = knots[0], padded[padding + count + i] = knots[count - 1];
 
-  if constexpr (kPermuteSingles<T> > 0) {
-    const int origin = options.basis == kLinearSpline ? options.degree : 0;
-    const int64_t places =
-        options.basis == kGaussian ? count - shape_.window + 1 : count - 1 - 2 * origin;
-    if (places > kPermuteSingles<T> * L) {
-      write_local_basis(Knots<T, 0>(padded, count, padding), shape_, job);
-    } else {
-      with_constant<1, kPermuteSingles<T>>(ceil_div(places, L), [&](auto parts) {
-        write_local_basis(ShiftedKnots<T, parts>{{}, count, origin, padded + padding}, shape_, job);
-      });
-    }
-  } else {
+  if constexpr (kQuickLookUps) {
     with_table_pairs<T>(count + 2 * padding, [&](auto pairs) {
       write_local_basis(Knots<T, pairs>(padded, count, padding), shape_, job);
     });
+  } else {
+    write_local_basis(Knots<T, 0>(padded, count, padding), shape_, job);
   }
   finish(shape_, factor, job);
 }

@@ -57,7 +57,7 @@ class BasisEvaluator {
       : shape_(shape),
         values_(values),
         slopes_(slopes),
-        knots_(table_room<T>(shape.knot_count + 2 * kMaxDegree + kPermuteSingles<T> * kLanes<T>)) {}
+        knots_(table_room<T>(shape.knot_count + 2 * kMaxDegree + kLanes<T>)) {}
 
   int64_t record_size() const { return (1 + shape_.terms * (values_ + slopes_)) * kLanes<T>; }
   int64_t slope_offset() const { return (1 + shape_.terms * values_) * kLanes<T>; }

@@ -144,6 +144,15 @@ const char* with_scalar(int64_t bytes, Body body) {
   }
 }
 
+// Calls `body(first, size)` on 0 .. count - 1, in groups of Size and then singly. `size` is a
+// compile-time constant.
+template <int Size, class Body>
+KAN_INLINE void in_groups(int64_t count, Body body) {
+  int64_t first = 0;
+  for (; first + Size <= count; first += Size) body(first, std::integral_constant<int, Size>{});
+  for (; first < count; ++first) body(first, std::integral_constant<int, 1>{});
+}
+
 // Calls `body` with `value`, from Low to High, as a compile-time constant.
 template <int Low, int High, class Body>
 KAN_INLINE void with_constant(int64_t value, Body body) {

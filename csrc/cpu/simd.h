@@ -260,6 +260,27 @@ KAN_INLINE bool any(Mask mask) {
 #endif
 }
 
+// Whether `lane_bits` is one instruction.
+#if defined(__AVX2__)
+constexpr bool kQuickLaneBits = true;
+#else
+constexpr bool kQuickLaneBits = false;
+#endif
+
+// Bit n tells whether lane n of the mask is true.
+template <class T>
+KAN_INLINE unsigned lane_bits(IntVec<T> mask) {
+#if defined(__AVX512F__)
+  return sizeof(T) == 4 ? _mm512_movepi32_mask(__m512i(mask)) : _mm512_movepi64_mask(__m512i(mask));
+#elif defined(__AVX2__)
+  return sizeof(T) == 4 ? _mm256_movemask_ps(__m256(mask)) : _mm256_movemask_pd(__m256d(mask));
+#else
+  unsigned bits = 0;
+  for (int lane = 0; lane < kLanes<T>; ++lane) bits |= (mask[lane] & 1) << lane;
+  return bits;
+#endif
+}
+
 // Entry `index` of a table in memory.
 template <class T>
 KAN_INLINE Vec<T> gather(const T* table, IntVec<T> index) {
@@ -276,6 +297,9 @@ KAN_INLINE Vec<T> gather(const T* table, IntVec<T> index) {
 #endif
 }
 
+// Whether a look-up for each lane takes only a few instructions.
+constexpr bool kQuickLookUps = kVectorBytes == 64;
+
 // How many pairs of registers a table may fill while `permute` still beats `gather`.
 template <class T>
 constexpr int kPermutePairs = kVectorBytes == 64 ? 4 : kVectorBytes == 32 && sizeof(T) == 4;
@@ -291,20 +315,6 @@ KAN_INLINE Vec<T> permute(Vec<T> a, Vec<T> b, IntVec<T> index) {
 #elif defined(__AVX2__)
   const auto pick = [&](Vec<T> v) { return _mm256_permutevar8x32_ps(__m256(v), __m256i(index)); };
   return Vec<T>(_mm256_blendv_ps(pick(a), pick(b), __m256(index << 28)));
-#else
-  static_assert(sizeof(T) == 0);
-#endif
-}
-
-// How many single registers a table may fill while `permute_one` beats both of the above.
-template <class T>
-constexpr int kPermuteSingles = kVectorBytes == 32 && sizeof(T) == 4 ? 3 : 0;
-
-// Entry `index`, modulo kLanes, of a. Only where kPermuteSingles > 0.
-template <class T>
-KAN_INLINE Vec<T> permute_one(Vec<T> a, IntVec<T> index) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  return _mm256_permutevar8x32_ps(a, __m256i(index));
 #else
   static_assert(sizeof(T) == 0);
 #endif

@@ -22,6 +22,31 @@ struct SortedChunk {
   Prefetcher& prefetcher;  // to take a step for each run
 };
 
+// The default layer in a first-order training step, which has a shorter inner loop.
+template <class T>
+bool is_plain_cubic(const Layer<T>& layer) {
+  const EdgeOptions& options = layer.options;
+  return options.basis == kLinearSpline && options.degree == 3 && options.derivative == 0 &&
+         layer.has_base;
+}
+
+// A cubic's slope is a sum over the three differences of its coefficients, with factors that are
+// not negative. This puts those in place of slopes 1 to 3, and divides all by the middle one.
+constexpr int kDividingTerm = 2;  // it keeps the divisor
+
+template <class T>
+KAN_INLINE void divide_slopes(T* slopes) {
+  constexpr int L = kLanes<T>;
+  constexpr T kLeast = sizeof(T) == 4 ? 0x1p-26 : 0x1p-55;  // below the others' rounding error
+  const Vec<T> left = -load(slopes), right = load(slopes + 3 * L);
+  const Vec<T> middle = load(slopes + 2 * L) + right, least = kLeast * (left + right);
+  const Vec<T> divisor = middle < least ? least : middle, inverse = 1 / divisor;
+  store(slopes + L, left * inverse);
+  store(slopes + kDividingTerm * L, divisor);
+  store(slopes + 3 * L, right * inverse);
+  store(slopes + 4 * L, load(slopes + 4 * L) * inverse);
+}
+
 // Adds the chunk's share to its gradients. `grad` is [sample][chunk's width].
 template <class T>
 void add_chunk(const Layer<T>& layer, const SortedChunk<T>& chunk, const T* grad);
@@ -39,6 +64,8 @@ void walk_sorted(const Layer<T>& layer, Range all_samples, Range inputs, const G
   Buffer<T> records(tile / L * record_size), by_x(tile * L);
   Buffer<T> weights(layer.rows * kChunk), by_weights(layer.rows * kChunk);
   Prefetcher prefetcher(2 * (layer.count + 2));
+  T* const slopes = &records[reader.slope_offset()];
+  const bool divided = into.x && is_plain_cubic(layer);
 
   // A few samples touch a few rows of a fine grid. The other rows' gradients are only zeroed.
   const bool sparse = 2 * all_samples.size() * layer.window <= layer.count;
@@ -67,6 +94,8 @@ void walk_sorted(const Layer<T>& layer, Range all_samples, Range inputs, const G
       for (int64_t i = inputs.begin; i < inputs.end && (into.x || into.coefficients); ++i) {
         reader.read(samples, i, records.get(), record_size);
         runs.sort(records.get(), samples.size());
+        for (int64_t n = 0; divided && n < samples.size(); n += L)
+          divide_slopes(slopes + n / L * record_size);
         for (int64_t o = outputs.begin; o < outputs.end; o += kChunk) {
           const Range chunk{o, min(o + kChunk, outputs.end)};
           const int64_t width = round_up(chunk.size(), L);
@@ -92,7 +121,11 @@ void walk_sorted(const Layer<T>& layer, Range all_samples, Range inputs, const G
         }
         if (!into.x) continue;
         T* column = x_gradient.column(i);
-        for (int64_t n = 0; n < samples.size(); n += L) store(column + n, sum_each(&by_x[n * L]));
+        for (int64_t n = 0; n < samples.size(); n += L) {
+          const Vec<T> sum = sum_each(&by_x[n * L]);
+          const T* divisor = slopes + n / L * record_size + kDividingTerm * L;
+          store(column + n, divided ? sum * load(divisor) : sum);
+        }
         x_gradient.finish(samples, i, outputs.begin > 0);
       }
     });

@@ -11,14 +11,52 @@ struct VectorMath {
   using Value = Vec<T>;
   using V = Vec<T>;
 
+  static constexpr int kMantissa = sizeof(T) == 4 ? 23 : 52;
+  // Adding this rounds to an integer, and leaves that in the low bits.
+  static constexpr T kRounder = T(3) * T(Int<T>(1) << (kMantissa - 1));
+
   // For x <= 0, within an ulp. It gives 0 well above the smallest normal number, so that products
   // with the result, in torch's kernels too, do not become denormal.
   static KAN_INLINE V exp(V x) { return x < kLeastExponent ? V{} : exp_of_normal(x); }
+
+  // `exp` of N vectors, in place. One exponential is a chain of dependent steps, too long for a
+  // processor to overlap with the next by itself, so these go step by step together.
+  template <int N>
+  static KAN_INLINE void exp_each(V (&x)[N]) {
+    V power[N], r[N];
+    KAN_UNROLL
+    for (int n = 0; n < N; ++n) {
+      reduce_exponent(x[n], power[n], r[n]);
+      power[n] = x[n] < kLeastExponent ? V{} : power[n];
+      r[n] = x[n] < kLeastExponent ? V{} : r[n];
+      x[n] = broadcast(T(1 / factorial(kExpTerms)));
+    }
+    KAN_UNROLL
+    for (int k = kExpTerms - 1; k >= 0; --k) {
+      KAN_UNROLL
+      for (int n = 0; n < N; ++n) x[n] = x[n] * r[n] + T(1 / factorial(k));
+    }
+    KAN_UNROLL
+    for (int n = 0; n < N; ++n) x[n] *= power[n];
+  }
 
   // For any x. It gives 0 in place of a denormal number.
   static KAN_INLINE V wide_exp(V x) {
     constexpr T limit = single ? 87.3 : 708.3;
     return x < -limit ? V{} : x > limit + 1 ? broadcast(T(INFINITY)) : exp_of_normal(x);
+  }
+
+  // For normal x > 0, within a few ulps. It is finite for any other x.
+  static KAN_INLINE V log(V x) {
+    constexpr int terms = single ? 5 : 11;
+    // x = 2^n · m, with m between √½ and √2. Then log m = 2 artanh(z).
+    const IntVec<T> n = (IntVec<T>(x) - IntVec<T>(broadcast(T(0.70710678)))) >> kMantissa;
+    const V m = V(Bits(x) - (Bits(n) << kMantissa)), z = (m - 1) / (m + 1), square = z * z;
+    V sum{};
+    KAN_UNROLL
+    for (int k = terms - 1; k >= 0; --k) sum = sum * square + T(2. / (2 * k + 1));
+    const V rounder = broadcast(kRounder);
+    return (V(IntVec<T>(rounder) + n) - rounder) * T(0.69314718055994530942) + z * sum;
   }
 
   static KAN_INLINE V sqrt(V x) { return square_root<T>(x); }
@@ -70,10 +108,9 @@ struct VectorMath {
  private:
   using Bits = Vec<std::make_unsigned_t<Int<T>>>;
   static constexpr bool single = sizeof(T) == 4;
-  static constexpr int kBits = 8 * sizeof(T), kMantissa = single ? 23 : 52;
+  static constexpr int kBits = 8 * sizeof(T);
+  static constexpr int kExpTerms = single ? 7 : 13;
   static constexpr T kLeastExponent = single ? -70 : -670;
-  // Adding this rounds to an integer, and leaves that in the low bits.
-  static constexpr T kRounder = T(3) * T(Int<T>(1) << (kMantissa - 1));
 
   static KAN_INLINE constexpr double factorial(int n) {
     double product = 1;
@@ -94,10 +131,9 @@ struct VectorMath {
   // The series of exp(r) from term `First` on, divided by r^First.
   template <int First>
   static KAN_INLINE V taylor_of_exp(V r) {
-    constexpr int terms = single ? 7 : 13;
-    V sum = broadcast(T(1 / factorial(terms)));
+    V sum = broadcast(T(1 / factorial(kExpTerms)));
     KAN_UNROLL
-    for (int k = terms - 1; k >= First; --k) sum = sum * r + T(1 / factorial(k));
+    for (int k = kExpTerms - 1; k >= First; --k) sum = sum * r + T(1 / factorial(k));
     return sum;
   }
 

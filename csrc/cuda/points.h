@@ -106,10 +106,12 @@ __device__ KAN_OUTLINED int fill_gaussians(Run<T> run, Knots<T> centres, int der
   const GaussianGrid<Knots<T>> grid(centres);
   const int length = 4 * quads_for(gaussian_window<T>(centres.count));
   const int first = larger(smaller(int(grid.window_start(x)), centres.count - length), 0);
+  x = grid.within_reach(x);
   KAN_ROLLED
   for (int place = 0; place < length; ++place) {
-    const bool exists = first + place < centres.count;
-    run[place] = exists ? factor * grid.evaluate(x, centres.at(first + place), derivative) : 0;
+    const T u = grid.offset(x, centres(first, place));
+    const T value = factor * grid.differentiate(u, Knots<T>::exp(-u * u), derivative);
+    run[place] = first + place < centres.count ? value : 0;
   }
   return first;
 }
@@ -128,8 +130,11 @@ __device__ KAN_OUTLINED int fill_bsplines(Run<T> run, Knots<T> knots, bool linea
     KAN_UNROLL
     for (int quad = 0; quad < kQuads; ++quad)
       run.quads[quad * run.stride] = {zero, zero, zero, zero};
-    T values[kDegree + 1];
-    Bspline<kDegree, Knots<T>>(knots, linear, x, inner, interval).evaluate(derivative, values);
+    T around[2 * kDegree], values[kDegree + 1];
+    KAN_UNROLL
+    for (int j = 0; j < 2 * kDegree; ++j) around[j] = knots(interval, j + 1 - kDegree);
+    const T end = knots.at(knots.count - 1 - margin);
+    Bspline<kDegree, T>(around, end, linear, x, inner).evaluate(derivative, values);
     const int basis_count = knots.count - kDegree - 1;
     first = larger(smaller(interval - kDegree, basis_count - 4 * kQuads), 0);
     KAN_UNROLL

@@ -23,6 +23,16 @@ class EdgeInputs(NamedTuple):
     bias: Tensor | None  # (out,)
 
 
+class Scaling(NamedTuple):
+    """What a block puts around its layer: `offset + gain · edges((x - shift) / divisor)`."""
+
+    shift: Tensor | None  # (in,), or None if x is normalised already
+    divisor: Tensor | None  # (in,); None if the shift is
+    mask: Tensor  # (in, out), true for the edges that count
+    gain: Tensor  # (out,)
+    offset: Tensor  # (out,)
+
+
 class BasisInputs(NamedTuple):
     x: Tensor
     knots: Tensor

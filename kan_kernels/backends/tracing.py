@@ -48,6 +48,17 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
     return not (is_observed() or has_torch_function(tensors) or is_tracing())
 
 
+def is_final(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether nothing records what is computed from these tensors now, autograd included."""
+    recorded = torch.is_grad_enabled() or is_compiling() or is_transformed()
+    return not recorded and is_plain_eager(tensors)
+
+
+def is_exported() -> bool:
+    """Whether this call is being recorded into a program that may run elsewhere, on other sizes."""
+    return torch.compiler.is_exporting() or is_tracing()
+
+
 def is_exporting_onnx() -> bool:
     return (is_compiling() or is_tracing()) and torch.onnx.is_in_onnx_export()
 

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
+from kan_kernels.backends.choice import request
 from kan_kernels.bases.bspline import basis_kind
-from kan_kernels.bases.options import EdgeOptions, compute_dtype
-from kan_kernels.functional.activations import Activation, activate
-from kan_kernels.functional.arguments import check_device, run_layer
-from kan_kernels.functional.splines import basis_rows, edge_rows, spline_sizes
+from kan_kernels.bases.options import SILU, EdgeOptions, compute_dtype
+from kan_kernels.functional.activations import Activation, activate, fused_activation
+from kan_kernels.functional.arguments import run_layer
+from kan_kernels.functional.splines import spline_sizes
 from kan_kernels.ops.checks import check_float, check_tensor
-
-_MOST_DENSE_VALUES = 1 << 18  # up to which one dense basis is quicker than a call per group
+from kan_kernels.ops.groups import group_sizes, groups
 
 
 def group_spline(
@@ -42,63 +42,35 @@ def group_spline(
     """
     check_float("x", x)
     check_float("coefficients", coefficients)
+    check_float("knots", knots)
     if coefficients.dim() != 2:
         raise ValueError(
             f"coefficients must have shape (groups, G + k), got {tuple(coefficients.shape)}"
         )
-    if base_weight is not None:
-        like = (coefficients.shape[:1], coefficients.dtype, coefficients.device)
-        check_tensor("base_weight", base_weight, *like)
-    edges = (
-        coefficients.unsqueeze(2),
-        None,
-        None if base_weight is None else base_weight.unsqueeze(1),
-    )
-    groups, degree = spline_sizes(knots, edges[0])
-    check_device("knots", knots, coefficients)
-    if x.dim() == 0 or x.size(-1) < groups:
-        raise ValueError(f"x must have at least {groups} features, one per group")
+    count, degree = spline_sizes(knots, coefficients.detach().unsqueeze(2))
+    if x.dim() == 0 or x.size(-1) < count:
+        raise ValueError(f"x must have at least {count} features, one per group")
     settings = (knots, basis_kind(outside), degree, base_activation)
-    return run_layer(_group_rows, x, x.size(-1), edges, settings)
+    return run_layer(_group_rows, x, x.size(-1), (coefficients, base_weight), settings)
 
 
 def _group_rows(
     x: Tensor,
     coefficients: Tensor,
-    scale: None,
     base_weight: Tensor | None,
     knots: Tensor,
     kind: int,
     degree: int,
     activation: Activation,
 ) -> Tensor:
-    groups = len(knots)
-    size, larger = divmod(int(x.shape[1]), groups)
-    sizes = [size + (group < larger) for group in range(groups)]
-    if (
-        not torch.compiler.is_compiling()
-        and x.numel() * coefficients.shape[1] <= _MOST_DENSE_VALUES
-    ):
-        inputs = torch.arange(x.shape[1], device=x.device)
-        group = torch.maximum(inputs // (size + 1), (inputs - larger) // size)
-        wide = x.to(compute_dtype(x.dtype))
-        dense = basis_rows(wide, knots[group], EdgeOptions(kind, degree))
-        y = (dense * coefficients[group, :, 0]).sum(2)
-        if base_weight is not None:
-            y = y.addcmul(activate(activation, x).to(y.dtype), base_weight[group, 0])
-        return y.to(coefficients.dtype)
-
-    # Each group is a layer of one edge, whose samples are all of the group's values.
-    parts = x.split(sizes, 1)
-    bases = [None] * groups if base_weight is None else base_weight.split(1)
-    return torch.cat(
-        [
-            edge_rows(
-                part.reshape(-1, 1), own, scale, base, None, row, kind, degree, activation
-            ).view(part.shape)
-            for part, own, base, row in zip(
-                parts, coefficients.split(1), bases, knots.split(1), strict=True
-            )
-        ],
-        1,
-    )
+    fused = fused_activation(activation)
+    backend, options = request(knots), EdgeOptions(kind, degree, fused or SILU)
+    own_base = None if fused is None else base_weight
+    knots = knots.to(compute_dtype(x.dtype))
+    y = groups(backend, options, x, None, knots, coefficients, None, own_base, None)
+    if base_weight is None or fused is not None:
+        return y
+    check_tensor("base_weight", base_weight, coefficients.shape[:1], y.dtype, y.device)
+    sizes = group_sizes(x.shape[1], len(knots))
+    weights = torch.cat([weight.expand(n) for weight, n in zip(base_weight, sizes, strict=True)])
+    return y.addcmul(activate(activation, x).to(y.dtype), weights)

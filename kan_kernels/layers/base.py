@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from kan_kernels.bases.arguments import positive_int
-from kan_kernels.compat import own_parameters
+from kan_kernels.compat import has_global_hooks, has_own_hooks, own_parameters
 from kan_kernels.layers.state import StatefulModule
 from kan_kernels.ops.checks import FLOAT_DTYPES
 
@@ -61,6 +61,12 @@ def _stop_fast_path(parent: nn.Module, name: str, child: nn.Module | None) -> No
 
 
 nn.modules.module.register_module_module_registration_hook(_stop_fast_path)
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling the module would run `kind.forward` and nothing else."""
+    overridden = type(module).forward is not kind.forward or "forward" in vars(module)
+    return not (overridden or has_own_hooks(module) or has_global_hooks())
 
 
 def is_editable(module: nn.Module, *names: str) -> bool:

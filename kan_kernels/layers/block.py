@@ -8,14 +8,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from kan_kernels.functional.splines import kan_linear
+from kan_kernels.backends.interface import EdgeInputs, Scaling
+from kan_kernels.bases.bspline import basis_kind
+from kan_kernels.bases.options import SILU, EdgeOptions
+from kan_kernels.functional.activations import fused_activation
+from kan_kernels.functional.splines import kan_linear, spline_sizes
 from kan_kernels.functional.statistics import EdgeStatistics
-from kan_kernels.layers.base import is_editable
+from kan_kernels.layers.base import is_editable, is_plain
 from kan_kernels.layers.kan import FusedKANLayer
 from kan_kernels.layers.library import LIBRARY, SymbolicFunction
 from kan_kernels.layers.scaling import ScaledLayer
 from kan_kernels.layers.state import Facts, Tensors
 from kan_kernels.layers.symbolic import SymbolicEdge, SymbolicEdges
+from kan_kernels.ops.scaled_edges import scaled_edges
 
 
 class KANBlock(ScaledLayer):
@@ -92,8 +97,33 @@ class KANBlock(ScaledLayer):
     def forward(self, x: Tensor) -> Tensor:
         if self.arities or self.symbolic.edges:
             return self.nodes(self.sums(x))
+        if not torch.compiler.is_compiling() and (nodes := self._in_one_call(x)) is not None:
+            return nodes
         sums = self.splines(self.normalise(x), mask=self.mask)
         return _cast(torch.addcmul(self.offset, sums, self.gain), sums.dtype)
+
+    def _in_one_call(self, x: Tensor) -> Tensor | None:
+        """The same result from one kernel, unless something needs the steps apart."""
+        splines = self.splines
+        if type(splines) is not FusedKANLayer or not is_plain(splines, FusedKANLayer):
+            return None
+        if type(x) is not Tensor or x.is_nested or x.dim() != 2 or not x.is_cpu:
+            return None
+        activation, base_weight = fused_activation(splines.base_activation), splines.base_weight
+        if activation is None and base_weight is not None:
+            return None
+        shift = divisor = None
+        if self.input_warp is None:
+            shift, divisor = self.input_shift, self.input_scale
+        else:
+            x = self.normalise(x)
+        knots, coefficients, bias = splines.knots, splines.coefficients, splines.bias
+        _, degree = spline_sizes(knots, coefficients)
+        return scaled_edges(
+            EdgeOptions(basis_kind(splines.outside), degree, activation or SILU),
+            EdgeInputs(x, None, knots, coefficients, splines.spline_scale, base_weight, bias),
+            Scaling(shift, divisor, self.mask, self.gain, self.offset),
+        )
 
     def sums(self, x: Tensor) -> Tensor:
         """`(..., in) -> (..., sums)`: the totals of the edges that end in each sum."""

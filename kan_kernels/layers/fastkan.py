@@ -9,6 +9,7 @@ from kan_kernels.bases.options import compute_dtype
 from kan_kernels.functional.activations import Activation, activate, check_activation
 from kan_kernels.functional.arguments import check_input, map_rows
 from kan_kernels.functional.gaussians import gaussian_linear
+from kan_kernels.functional.products import onednn_linear, onednn_pays
 from kan_kernels.layers.base import Device, FusedLayer, Generator, empty_parameter
 
 _LEAST_NORMALISED_INPUTS = 4  # LayerNorm takes away two degrees of freedom
@@ -106,7 +107,12 @@ class FusedFastKANLayer(FusedLayer):
         """The two branches read different inputs here, so the base branch is a product apart."""
         y = gaussian_linear(layernorm(x), self.centres, coefficients, self.bias)
         base_weight = self.base_weight
-        return y if base_weight is None else y.addmm(activate(self.base_activation, x), base_weight)
+        if base_weight is None:
+            return y
+        base = activate(self.base_activation, x)
+        if onednn_pays(base, base_weight):
+            return y + onednn_linear(base, base_weight.T)
+        return y.addmm(base, base_weight)
 
     def check_buffer(self, name: str, value: Tensor) -> None:
         steps = value.double().diff()

@@ -1,13 +1,14 @@
 """The group KAN layer."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kan_kernels.bases.arguments import positive_int
 from kan_kernels.functional.activations import Activation
-from kan_kernels.functional.arguments import check_input
+from kan_kernels.functional.arguments import check_input, map_rows
 from kan_kernels.functional.groups import group_spline
-from kan_kernels.layers.base import Device, Generator, new_linear, reset_linear
+from kan_kernels.functional.products import onednn_linear, onednn_pays
+from kan_kernels.layers.base import Device, Generator, is_plain, new_linear, reset_linear
 from kan_kernels.layers.spline import SplineLayer
 
 
@@ -78,7 +79,11 @@ class GroupKANLayer(SplineLayer):
             input, self.knots, coefficients, self.base_weight,
             base_activation=self.base_activation, outside=self.outside,
         )  # fmt: skip
-        return self.linear(values)
+        linear = self.linear
+        plain = type(linear) is nn.Linear and is_plain(linear, nn.Linear)
+        if plain and type(linear.weight) is nn.Parameter and onednn_pays(values, linear.weight):
+            return map_rows(onednn_linear, values, (linear.weight, linear.bias))
+        return linear(values)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, groups={self.groups}"

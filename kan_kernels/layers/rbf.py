@@ -5,12 +5,18 @@ import math
 import torch
 from torch import Tensor, nn
 
-from kan_kernels.compat import has_global_hooks, has_own_hooks
 from kan_kernels.data.kmeans import kmeans, squared_spacing
 from kan_kernels.data.sampling import sample_rows
 from kan_kernels.data.tables import Table
 from kan_kernels.functional.radial import rbf, rbf_linear, rbf_options
-from kan_kernels.layers.base import Device, FusedLayer, Generator, check_editable, empty_parameter
+from kan_kernels.layers.base import (
+    Device,
+    FusedLayer,
+    Generator,
+    check_editable,
+    empty_parameter,
+    is_plain,
+)
 
 _SMALL_ACTIVATIONS = 1 << 16  # so few cost no memory worth saving
 
@@ -85,7 +91,7 @@ class FusedRBFLayer(FusedLayer):
         large = torch.compiler.is_compiling() or (
             input.numel() // self.in_features * self.out_features > _SMALL_ACTIVATIONS
         )
-        if not (large and _is_plain(self, FusedRBFLayer) and _is_plain(linear, nn.Linear)):
+        if not (large and is_plain(self, FusedRBFLayer) and is_plain(linear, nn.Linear)):
             return linear(self(input))
         assert isinstance(linear, nn.Linear)
         weights = (self.centres, self.log_sigmas, linear.weight, linear.bias)
@@ -127,9 +133,3 @@ class FusedRBFLayer(FusedLayer):
             f"{super().extra_repr()}, kernel={self.kernel!r}, "
             f"per_dimension_sigma={self.log_sigmas.dim() == 2}"
         )
-
-
-def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether calling the module would run `kind.forward` and nothing else."""
-    overridden = type(module).forward is not kind.forward or "forward" in vars(module)
-    return not (overridden or has_own_hooks(module) or has_global_hooks())

@@ -43,22 +43,24 @@ class EdgeRules(FusedOp[OptionsT]):
     make_needs = EdgeFields._make
     row_inputs = 2
 
+    run_kernel_backward = FusedOp.run_backward  # for all gradients but the factor's
+
     def run_backward(
         self, call: Call[OptionsT], needs: Needs, grad: Tensor, saved: Tensors
     ) -> Tensors:
         wanted: EdgeFields[bool] = EdgeFields._make(needs)
         if not wanted.factor:
-            return FusedOp.run_backward(self, call, needs, grad, saved)
+            return self.run_kernel_backward(call, needs, grad, saved)
         # The factor's gradient is the input's gradient one order down, so no kernel computes it.
         self.check_backward(call.options, needs, grad, saved)
         lower = Call(self, call.backend, call.options.differentiated(-1))
         without_factor = EdgeInputs._make(saved)._replace(factor=None)
         only_x = NO_EDGE_NEEDS._replace(x=True)
-        by_factor, *_ = FusedOp.run_backward(self, lower, only_x, grad, without_factor)
+        by_factor, *_ = self.run_kernel_backward(lower, only_x, grad, without_factor)
         wanted = wanted._replace(factor=False)
         found = NO_EDGE_GRADIENTS
         if any(wanted):
-            found = EdgeFields._make(FusedOp.run_backward(self, call, wanted, grad, saved))
+            found = EdgeFields._make(self.run_kernel_backward(call, wanted, grad, saved))
         return found._replace(factor=by_factor)
 
     def jvp(self, call: Call[OptionsT], inputs: Tensors, directions: Tensors) -> Tensor:

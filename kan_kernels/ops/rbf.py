@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
-from kan_kernels.backends.interface import Needs, RbfFields, RbfInputs, Tensors
+from kan_kernels.backends import choice
+from kan_kernels.backends.cpu import rbf as cpu_rbf
+from kan_kernels.backends.interface import KernelCall, Needs, RbfFields, RbfInputs, Tensors
 from kan_kernels.backends.reference import rbf as reference_rbf
+from kan_kernels.backends.tracing import is_final
 from kan_kernels.bases.options import RBF_KERNELS, RbfOptions
 from kan_kernels.bases.radial import profile_slope, profile_slope_growth
-from kan_kernels.ops.checks import check_centres, check_rows
+from kan_kernels.ops.checks import check_centres, check_rows, check_tensor
 from kan_kernels.ops.fused_op import FusedOp
 from kan_kernels.ops.interface import Call, Layout, add
 
@@ -44,7 +47,7 @@ class RbfOp(FusedOp[RbfOptions]):
     def jvp(self, call: Call[RbfOptions], inputs: Tensors, directions: Tensors) -> Tensor:
         z = RbfInputs._make(inputs)
         y = self(call.backend, call.options, *widened(z))
-        rate = _distance_jvp(z, directions).to(y.dtype)
+        rate = _distance_jvp(call, z, directions).to(y.dtype)
         return (profile_slope(call.options, y) * rate).to(z.centres.dtype)
 
     def hvp(
@@ -111,7 +114,7 @@ class RbfOp(FusedOp[RbfOptions]):
         """What a loss on the slopes by x needs, with one width per centre."""
         z, dx = RbfInputs._make(inputs), RbfInputs._make(directions).x
         y = self(call.backend, call.options, *z)
-        moved = grad * _distance_jvp(z, directions).to(y.dtype)
+        moved = grad * _distance_jvp(call, z, directions).to(y.dtype)
         # The profile's slope changes with d, which the backward kernel can follow.
         bend = moved * profile_slope_growth(call.options, y)
         by_x, by_centres, by_log_sigmas = self.gradients(call, needs, bend, (*z, y.detach()))
@@ -146,8 +149,21 @@ def widened(tensors: Tensors) -> Tensors:
     return [each if each is None or each.itemsize > 2 else each.float() for each in tensors]
 
 
-def _distance_jvp(inputs: RbfInputs, directions: Tensors) -> Tensor:
-    """The rate of change of `d = Σ_i p (x - c)²`, multiplied out into one matrix product.
+def _distance_jvp(call: Call[RbfOptions], inputs: RbfInputs, directions: Tensors) -> Tensor:
+    """The rate of change of `d = Σ_i p (x - c)²`."""
+    dx, *by_weights = directions
+    by_x_alone = dx is not None and all(each is None for each in by_weights)
+    if by_x_alone and is_final((*inputs, dx)):
+        assert dx is not None
+        x, centres, _ = inputs
+        if choice.is_cpu_kernel(call.backend, KernelCall("rbf", call.options, x, centres, inputs)):
+            check_tensor("the direction", dx, x.shape, dx.dtype, x.device)
+            return cpu_rbf.distance_rates(call.options, inputs, dx)
+    return _multiplied_out_jvp(inputs, directions)
+
+
+def _multiplied_out_jvp(inputs: RbfInputs, directions: Tensors) -> Tensor:
+    """The same as one matrix product, which autograd can follow on any device.
 
     Multiplying out cancels, so it is done in float64 and about the centres' mean.
     """

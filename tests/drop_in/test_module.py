@@ -113,7 +113,8 @@ def test_inference_mode(make):
 
 
 def test_each_parameter_may_be_frozen(make):
-    layer, x = lively(make(6, 3)), torch.randn(20, 6)
+    """In float64, since a gradient that is wanted alone may come from another kernel."""
+    layer, x = lively(make(6, 3)).double(), torch.randn(20, 6).double()
     expected = gradients(layer, x)
     for place, parameter in enumerate(layer.parameters(), 2):
         parameter.requires_grad_(False)

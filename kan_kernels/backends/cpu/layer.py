@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kan_kernels.backends.cpu.native import Kernel
+from kan_kernels.backends.cpu.native import Field, Kernel
 from kan_kernels.backends.interface import EdgeFields, EdgeInputs
 from kan_kernels.bases.options import EdgeOptions
 
@@ -18,7 +18,7 @@ def launch(
     factor: Tensor | None,
     knots: Tensor,
     coefficients: Tensor | None,
-    rest: tuple[Tensor | tuple[object, ...] | None, ...],
+    rest: tuple[Field, ...],
 ) -> None:
     """Run a kernel on a layer. `rest` is its scale and base weight, then the kernel's own."""
     size, storage, outputs = knots.itemsize, 0, 0
@@ -37,14 +37,14 @@ def launch_backward(
     options: EdgeOptions,
     needs: EdgeFields[bool],
     inputs: EdgeInputs,
-    *extra: Tensor | tuple[object, ...],
+    *extra: Field,
 ) -> EdgeFields[Tensor | None]:
     """Run a kernel that takes a layer, then `extra`, then the gradients to fill."""
     x, factor, knots, coefficients, scale, base_weight, _ = inputs
     batch, (in_features, count, out_features) = x.shape[0], coefficients.shape
     allocate = knots.new_empty if batch else knots.new_zeros
     by_weights = needs.coefficients or needs.scale or needs.base_weight  # they are made together
-    by_x = allocate(x.shape) if needs.x else None
+    by_x = allocate(*x.shape) if needs.x else None
     by_parameters = (
         allocate(in_features, count, out_features) if by_weights else None,
         allocate(in_features, out_features) if by_weights and scale is not None else None,

@@ -11,6 +11,7 @@ from kan_kernels.backends.cpu import ABSENCE
 from kan_kernels.compat import stable_function_address
 
 Kernel = Callable[..., None]  # a function of the module; csrc/binding.h describes its arguments
+Field = torch.Tensor | int | tuple[object, ...] | None  # one of those
 
 _SUPPORTED = {"AVX2": ("baseline", "avx2"), "AVX512": ("baseline", "avx2", "avx512")}
 

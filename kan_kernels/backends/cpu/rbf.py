@@ -4,15 +4,23 @@ import torch
 from torch import Tensor
 
 from kan_kernels.backends.cpu import native
-from kan_kernels.backends.interface import RbfFields, Tensors, as_needed
+from kan_kernels.backends.interface import RbfFields, RbfInputs, Tensors, as_needed
 from kan_kernels.bases.options import RbfOptions, compute_dtype
 
 
 def forward(options: RbfOptions, x: Tensor, centres: Tensor, log_sigmas: Tensor) -> Tensor:
     dtype = compute_dtype(x.dtype)
     y = x.new_empty(x.shape[0], centres.shape[0], dtype=dtype)
-    _launch(native.module.rbf_forward, options, x, centres, log_sigmas, y)
+    _launch(native.module.rbf_forward, options, x, centres, log_sigmas, None, y)
     return y if centres.dtype is dtype else y.to(centres.dtype)
+
+
+def distance_rates(options: RbfOptions, inputs: RbfInputs, direction: Tensor) -> Tensor:
+    """`(batch, out)`: how fast each `Σ_i (x - c)² / σ` changes as x moves in that direction."""
+    x, centres, log_sigmas = inputs
+    rates = x.new_empty(x.shape[0], centres.shape[0], dtype=compute_dtype(x.dtype))
+    _launch(native.module.rbf_forward, options, x, centres, log_sigmas, direction, rates)
+    return rates
 
 
 def backward(options: RbfOptions, needs: RbfFields[bool], grad: Tensor, *saved: Tensor) -> Tensors:
@@ -39,8 +47,8 @@ def _launch(
     x: Tensor,
     centres: Tensor,
     log_sigmas: Tensor,
-    y: Tensor,
     *rest: Tensor | None,
 ) -> None:
-    sizes = (torch.get_num_threads(), y.itemsize, x.shape, centres.shape[0])
-    kernel(y.itemsize, sizes, options, log_sigmas.dim() == 2, x, centres, log_sigmas, y, rest)
+    size = compute_dtype(x.dtype).itemsize
+    sizes = (torch.get_num_threads(), size, x.shape, centres.shape[0])
+    kernel(size, sizes, options, log_sigmas.dim() == 2, x, centres, log_sigmas, rest)
