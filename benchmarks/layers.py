@@ -55,7 +55,12 @@ SUITES: dict[str, tuple[Callable[..., Case], list[tuple[int, ...]]]] = {
     ),
     "underflow": (gaussian_cases.underflow, [(4096, 4, 256), (4096, 64, 256)]),
     "read-out": (gaussian_cases.read_out, [(65536, 8, 1024)]),
-    "group": (spline_cases.group, [(1024, 1024, 1024), (4096, 1024, 1024)]),
+    "group": (spline_cases.group, [(1024, 64, 64), (4096, 256, 256), (1024, 1024, 1024)]),
+    "network": (
+        spline_cases.network,
+        [(batch, *width) for width in ((2, 5, 1), (16, 32, 32, 4)) for batch in (1, 32, 1000)],
+    ),
+    "onnx": (spline_cases.onnx, [(10000, grid, 4, 5, 1) for grid in (10, 100)]),
     "penalty": (spline_cases.penalty, [(4096, 64, 64, 5)]),
     "conv": (conv_cases.conv, [(*shape[:4], grid) for grid in (5, 20) for shape in CONV_SHAPES]),
     "conv-channels-first": (partial(conv_cases.conv, channels_last=False), CONV_SHAPES),

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 import kan_kernels as kk
-from benchmarks.case import Case, Contender, Setting, compiled, parameters_of, training
+from benchmarks.case import Case, Contender, Setting, compiled, inference, parameters_of, training
 from benchmarks.measure import Job
 from benchmarks.products import products
 from benchmarks.spline_peers import (
     ClosedFormKANLayer,
     DenseKANLayer,
+    PlainGroupKANLayer,
     PykanLayer,
     dense_basis,
     inkan_layer,
@@ -33,7 +34,7 @@ def spline_layer(setting: Setting, *shape: int, **options: object) -> kk.FusedKA
     return layer
 
 
-def is_even_cubic(layer: kk.FusedKANLayer) -> bool:
+def is_even_cubic(layer: kk.FusedKANLayer | kk.GroupKANLayer) -> bool:
     steps = layer.knots.diff()
     return layer.spline_order == 3 and torch.allclose(steps, steps.mean(), rtol=1e-2)
 
@@ -206,7 +207,38 @@ def penalty(setting: Setting, *shape: int) -> Case:
     return Case(str(shape), x, _Penalised(layer), {}, plain, {"training": training})
 
 
-def group(setting: Setting, batch: int, *sizes: int) -> Case:
-    layer, linear = kk.GroupKANLayer(*sizes, **setting.like), nn.Linear(*sizes, **setting.like)
-    x = setting.normal(batch, sizes[0])
-    return Case(str((batch, *sizes)), x, layer, {}, {"nn.Linear": linear})
+def group(setting: Setting, batch: int, *sizes: int, **options: int) -> Case:
+    layer = kk.GroupKANLayer(*sizes, **setting.like, **options)
+    peers: dict[str, Contender] = {"plain": PlainGroupKANLayer(layer)}
+    for ending, product in products(setting.device).items():
+        peer = PlainGroupKANLayer(layer, is_even_cubic(layer), product)
+        peers[f"plain compiled{ending}"] = compiled(peer)
+    x, linear = setting.uniform(batch, sizes[0]), nn.Linear(*sizes, **setting.like)
+    return Case(str((batch, *sizes)), x, layer, peers, {"nn.Linear": linear})
+
+
+def network(setting: Setting, batch: int, *width: int) -> Case:
+    """A `KAN` beside its own layers, without the units, masks and gains around them."""
+    model = kk.KAN(list(width), seed=0, **setting.like)
+    bare = {"bare layers": nn.Sequential(*(block.splines for block in model.blocks))}
+    return Case(f"{batch}, {list(width)}", setting.uniform(batch, width[0]), model, {}, bare)
+
+
+def onnx(setting: Setting, batch: int, grid: int, *width: int) -> Case:
+    """A `KAN` in ONNX Runtime, beside the same model on our kernels."""
+    import onnxruntime
+
+    model, x = kk.KAN(list(width), grid=grid, seed=0).eval(), setting.uniform(batch, width[0])
+    program = torch.onnx.export(model, (x,), input_names=["x"], verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its idle threads would otherwise spin through the other contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
+
+    def exported(x: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+    torch.testing.assert_close(exported(x), model(x))
+    label, modes = f"{batch}, {list(width)}, grid {grid}", {"forward": inference}
+    return Case(label, x, exported, {}, {"our kernels": model}, modes)

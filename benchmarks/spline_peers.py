@@ -36,11 +36,15 @@ class DenseKANLayer(nn.Module):
         return torch.addmm(base, basis.flatten(1), weights.flatten(0, 1))
 
 
-def closed_form_columns(x: Tensor, knots: Tensor) -> Tensor:
-    """The cubics on one row of even knots, then SiLU: `(batch, in) -> (batch, G + 4, in)`."""
+def closed_form_cubics(x: Tensor, knots: Tensor) -> Tensor:
+    """The cubics on one row of even knots: `(batch, in) -> (batch, G + 3, in)`."""
     steps = ((x.unsqueeze(1) - knots[2:-2, None]) * (1 / (knots[1] - knots[0]))).abs()
-    basis = (F.relu(2 - steps) ** 3 - 4 * F.relu(1 - steps) ** 3) * (1 / 6)
-    return torch.cat([basis.to(x.dtype), F.silu(x).unsqueeze(1)], 1)
+    return ((F.relu(2 - steps) ** 3 - 4 * F.relu(1 - steps) ** 3) * (1 / 6)).to(x.dtype)
+
+
+def closed_form_columns(x: Tensor, knots: Tensor) -> Tensor:
+    """The cubics, then SiLU: `(batch, in) -> (batch, G + 4, in)`."""
+    return torch.cat([closed_form_cubics(x, knots), F.silu(x).unsqueeze(1)], 1)
 
 
 class ClosedFormKANLayer(nn.Module):
@@ -63,17 +67,26 @@ class ClosedFormKANLayer(nn.Module):
 
 
 class PlainGroupKANLayer(nn.Module):
-    def __init__(self, layer: kk.GroupKANLayer) -> None:
+    """A dense basis, by the recursion or, for cubics on even knots, in closed form."""
+
+    def __init__(
+        self, layer: kk.GroupKANLayer, closed_form: bool = False, product: Product = F.linear
+    ) -> None:
         super().__init__()
-        self.layer = layer
+        self.layer, self.closed_form, self.product = layer, closed_form, product
         parts = torch.arange(layer.in_features).tensor_split(layer.groups)
         self.group = torch.cat([torch.full_like(part, index) for index, part in enumerate(parts)])
 
     def forward(self, x: Tensor) -> Tensor:
         layer, group = self.layer, self.group
-        basis = dense_basis(x.to(layer.knots.dtype), layer.knots[group], layer.spline_order)
-        splines = (basis.to(x.dtype) * layer.coefficients[group]).sum(-1)
-        return layer.linear(splines + F.silu(x) * layer.base_weight[group])
+        if self.closed_form:
+            weights = layer.coefficients[group].T
+            values = (closed_form_cubics(x, layer.knots[0]) * weights).sum(1)
+        else:
+            basis = dense_basis(x.to(layer.knots.dtype), layer.knots[group], layer.spline_order)
+            values = (basis.to(x.dtype) * layer.coefficients[group]).sum(-1)
+        values = values + F.silu(x) * layer.base_weight[group]
+        return self.product(values, layer.linear.weight, layer.bias)
 
 
 @torch.no_grad()

@@ -8,11 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-import kan_kernels as kk
 from benchmarks import gaussian_cases, spline_cases
 from benchmarks.case import Case, Contender, Setting, compiled, inference, parameters_of, training
 from benchmarks.measure import Job
-from benchmarks.spline_peers import PlainGroupKANLayer
 
 LAYERS = ("spline", "fastkan", "rbf", "group")
 DTYPES = ("float32", "float32", "float64", "bfloat16", "float16")
@@ -102,24 +100,24 @@ class Draw:
                 shifts = (torch.rand_like(ours.knots) - 0.5) / self.grid
                 ours.knots.add_(shifts.where(ours.knots.abs() < 0.999, 0))
             peers = spline_cases.fast_peers(ours, thorough=False)
-        elif self.layer == "group":
-            ours = kk.GroupKANLayer(
-                *shape[1:], grid_size=self.grid, spline_order=self.degree, **setting.like
-            )
-            peers = {"plain": PlainGroupKANLayer(ours)}
-        else:
-            rbf = self.layer == "rbf"
-            made = (
-                gaussian_cases.rbf(setting, *shape)
-                if rbf
-                else gaussian_cases.fastkan(setting, *shape, self.grid)
-            )
-            ours = made.ours
-            peers = {name: made.peers[name] for name in ("plain", "expanded") if name in made.peers}
-        if compile_peers and self.mode != "second":
             peers |= {f"{name} compiled": compiled(peer) for name, peer in peers.items()}
-            if self.layer == "spline":
-                peers |= spline_cases.closed_form_peers(ours)
+            peers |= spline_cases.closed_form_peers(ours)
+        else:
+            if self.layer == "group":
+                made = spline_cases.group(
+                    setting, *shape, grid_size=self.grid, spline_order=self.degree
+                )
+            elif self.layer == "rbf":
+                made = gaussian_cases.rbf(setting, *shape)
+            else:
+                made = gaussian_cases.fastkan(setting, *shape, self.grid)
+            ours, peers = made.ours, made.peers
+        # torch.compile cannot differentiate twice, and the other two are slow forms of RBF layers.
+        left_out = ["broadcast", "cdist"] + ["compiled"] * (
+            self.mode == "second" or not compile_peers
+        )
+        left_out += ["oneDNN"] * (self.dtype == "float64")  # it has no such product
+        peers = {name: peer for name, peer in peers.items() if not any(w in name for w in left_out)}
         x = x.T.contiguous().T if self.strided else x
         return Case(
             str(self),
