@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from kan_kernels.bases.arguments import positive_int
 from kan_kernels.data.datasets import Split
 from kan_kernels.data.sampling import seeded
+from kan_kernels.optim.lbfgs import LBFGS
 from kan_kernels.optim.loop import Snapshots, Step, evaluate
 from kan_kernels.optim.losses import Loss
 
@@ -25,7 +26,7 @@ _LM_STEPS = 200  # a limit only: it stops when it has converged
 _ITERATIONS = 20  # in a step of L-BFGS, as in pykan
 _SHORT_ITERATIONS = 4  # short steps let early stopping find the right moment
 _HISTORY = 20  # the updates from which L-BFGS estimates the curvature
-_RESCALE_BELOW = 1e-4  # of the objective at its last scaling
+_FORBIDDING = 1e3  # times the objective: what a line search is told where that is not finite
 _LEAST_ROWS_TO_HOLD_OUT = 50
 _HELD_OUT = 0.2
 _MOST_HELD_OUT = 2048  # rows; more would hardly change when to stop
@@ -185,33 +186,30 @@ class Descent:
 
     def _lbfgs(self) -> Iterator[Step]:
         full_batch = self.plan.batch == len(self.loss.data.train.x)
-        optimiser, unit, value = None, 1.0, math.inf
+        optimiser = LBFGS(
+            self.weights,
+            self.plan.lr,
+            max_iter=self.plan.iterations,
+            max_eval=self.plan.iterations + 5,
+            history_size=_HISTORY,
+            tolerance_grad=0,
+            tolerance_change=1e-14,
+            line_search_fn="strong_wolfe",
+        )
         for index, batch in enumerate(self._batches()):
-            changed = self.before_step(index) or not full_batch
-            # torch ignores curvature below a fixed size, so the objective is kept near 1.
-            if optimiser is None or changed or abs(value) < _RESCALE_BELOW * unit:
+            if self.before_step(index) or not full_batch or not index:
                 value = self.value(batch)
-                unit = max(abs(value), 1e-30)
-                optimiser = torch.optim.LBFGS(
-                    self.weights,
-                    self.plan.lr,
-                    max_iter=self.plan.iterations,
-                    max_eval=self.plan.iterations + 5,
-                    history_size=_HISTORY,
-                    tolerance_grad=0,
-                    tolerance_change=1e-14,
-                    line_search_fn="strong_wolfe",
-                )
-            optimiser.step(self._closure(batch, unit, value))
+                optimiser.restart(value)
+            optimiser.step(self._closure(batch, value))
             value = self.value(batch)
             yield Step(self.penalty)
 
-    def _closure(self, batch: Split, unit: float, start: float) -> Callable[[], Tensor]:
+    def _closure(self, batch: Split, start: float) -> Callable[[], Tensor]:
         def closure() -> Tensor:
             self.module.zero_grad()
-            value = self._penalised(batch) / unit
+            value = self._penalised(batch)
             if not value.isfinite():  # the line search backs off from a high value, not from NaN
-                return torch.tensor(start / unit + 1e3)
+                return value.new_tensor(start + _FORBIDDING * abs(start))
             value.backward()
             return value.detach()
 

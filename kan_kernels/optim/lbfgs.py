@@ -44,13 +44,25 @@ class LBFGS(torch.optim.LBFGS):
         least = max(tolerance_ys / _TORCH_LIMIT, torch.finfo(torch.float32).tiny)
         self.param_groups[0].update(least_unit=least, unit=max(1.0, least), last_loss=math.inf)
 
+    def restart(self, loss: float) -> None:
+        """Forget the curvature, and take a unit near this loss.
+
+        Example:
+            >>> optimiser = kk.LBFGS([torch.ones(3, requires_grad=True)])
+            >>> optimiser.restart(1e-12)  # a loss that is tiny from the start
+        """
+        group = self.param_groups[0]
+        size = max(abs(loss), group["least_unit"]) if math.isfinite(loss) else 1
+        # Dividing by a power of two rounds nothing.
+        group.update(unit=2.0 ** math.floor(math.log2(size)), last_loss=size)
+        self.state.clear()
+
     def step(self, closure: Callable[[], Tensor]) -> Tensor:  # type: ignore[override]
         """Take up to `max_iter` iterations, and return the loss before them."""
         group = self.param_groups[0]
         size = max(group["last_loss"], group["least_unit"])
         if group["last_loss"] and size < _FALL * group["unit"]:
-            group["unit"] = 2.0 ** math.floor(math.log2(size))  # dividing by it rounds nothing
-            self.state.clear()
+            self.restart(size)
 
         def in_units() -> Tensor:
             loss = torch.as_tensor(closure()).detach()
