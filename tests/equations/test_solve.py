@@ -7,6 +7,7 @@ import math
 import numpy as np
 import pytest
 import scipy.integrate
+import scipy.optimize
 import torch
 from torch import nn
 
@@ -43,7 +44,25 @@ def test_a_coefficient_from_measurements():
     assert relative_error(problem, model) < 1e-3
 
 
-def test_a_nonlinear_system_against_scipy():
+def test_noisy_measurements_give_the_least_squares_estimate():
+    times = torch.linspace(0, 2, 50, dtype=torch.float64)[:, None]
+    measured = torch.exp(-0.7 * times) + 0.02 * torch.randn_like(times)
+    model = kan(1, 1)
+    model.rate = nn.Parameter(torch.tensor(2.0))
+    terms = [
+        (lambda model, t: slope(model(t), t) + model.rate * model(t), line(0, 2)),
+        (lambda model, t: model(t) - measured, times),
+    ]
+    with pytest.warns(RuntimeWarning, match=r"terms\[1\].*noisy measurements"):
+        solved(model, terms, steps=12)
+    (rate, _), covariance = scipy.optimize.curve_fit(
+        lambda t, rate, size: size * np.exp(-rate * t), *torch.cat([times, measured], 1).T.numpy()
+    )
+    assert model.rate.item() == pytest.approx(rate, abs=covariance[0, 0] ** 0.5)
+
+
+@pytest.mark.parametrize("end", [8, -8], ids=["forward", "backward"])
+def test_a_nonlinear_system_does_not_come_to_rest_at_an_equilibrium(end):
     def rates(prey, hunters):
         return [prey * (1.5 - hunters), hunters * (prey - 3)]
 
@@ -51,13 +70,13 @@ def test_a_nonlinear_system_against_scipy():
         fields = model(t).split(1, 1)
         return torch.cat([slope(u, t) - f for u, f in zip(fields, rates(*fields), strict=True)], 1)
 
-    start, model, times = torch.tensor([2.0, 1.0]), kan(1, 2), np.linspace(0, 3, 40)
-    terms = [(equations, line(0, 3)), (lambda model, t: model(t) - start, [[0]])]
-    solved(model, terms, tolerance=1e-6)
+    start, model, times = torch.tensor([2.0, 1.0]), kan(1, 2), np.linspace(0, end, 40)
+    terms = [(equations, line(0, end)), (lambda model, t: model(t) - start, [[0]])]
+    solved(model, terms, tolerance=1e-5)
     expected = scipy.integrate.solve_ivp(
-        lambda _, u: rates(*u), (0, 3), start.tolist(), t_eval=times, rtol=1e-11, atol=1e-11
+        lambda _, u: rates(*u), (0, end), start.tolist(), t_eval=times, rtol=1e-11, atol=1e-11
     )
-    np.testing.assert_allclose(model.predict(times), expected.y.T, atol=1e-5)
+    np.testing.assert_allclose(model.predict(times), expected.y.T, atol=1e-4)
 
 
 def test_a_beam_of_fourth_order():
@@ -229,6 +248,8 @@ MISTAKES = {
     "tuple": (lambda m, t: (m(t), m(t)), POINTS, "one real tensor, got tuple"),
     "singular": (lambda m, t: m(t) / t, [[1], [0]], r"not finite at the point \[0.0\]"),
     "no graph": (lambda m, t: torch.autograd.grad(m(t).sum(), t)[0], POINTS, "create_graph"),
+    "float32": (lambda m, t: m(t) @ torch.ones(1, 2), POINTS, r"float32.*\.double\(\)"),
+    "float32 module": (lambda m, t: m(t) - nn.Linear(1, 1)(t), POINTS, r"float32.*\.double\(\)"),
     "no points": (lambda m, t: m(t), lambda: torch.empty(0, 1), "at least one row"),
     "nan points": (lambda m, t: m(t), [[math.nan]], "not all finite"),
     "swapped": (POINTS, lambda m, t: m(t), "pairs"),

@@ -8,9 +8,10 @@ from kan_kernels.workflow.equations.terms import Batch, Term
 _HELD_OUT_ROWS = 2000  # for an equation; a layer of 1% of the domain still gets twenty
 # So many fixed points can spare some. A condition's or a measurement's are fewer, and each matters.
 _LEAST_EQUATION_ROWS, _LEAST_CONDITION_ROWS = 20, 64
+_MOST_END_POINTS = 2  # of an interval; a term on so few fixed points is a condition
 _CONDITION_SHARE = 0.25  # of an equation's rows: a boundary has one dimension less
 _LEAST_ROWS = 32  # for any term that draws its points
-_CANDIDATES = 3  # fresh points that are tried, for each one in the batch
+_CANDIDATES = 2  # fresh points that are tried, for each one in the batch
 _KEPT_SHARE = 0.7  # of a batch, so that points can gather over many draws
 _EVEN_SHARE = 0.5  # against the mean residual: each candidate's chance whatever its own residual
 
@@ -34,6 +35,10 @@ class Collocation:
     def judged(self) -> Batch:
         """The held-out points, or the training points of a term that cannot spare any."""
         return self.held_out or self.batch
+
+    @property
+    def may_be_measurements(self) -> bool:
+        return self.share < 1 and self.pool is not None and self.pool.size > _MOST_END_POINTS
 
     def resample(self, count: int, weights: Tensor, leverages: Tensor | None) -> None:
         """Choose `count` points: old ones that the fit relies on, and new ones that it misses.

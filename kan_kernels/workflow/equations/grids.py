@@ -26,6 +26,7 @@ _HIDDEN_MARGIN = 0.2  # of a node's range; a node that leaves its grid meets a k
 _CHEAP_WEIGHTS = 500  # so few hardly slow a step, so their grids double
 _GROWTH = 1.5  # of larger grids, in one refinement
 _MOST_WEIGHTS = 2500  # a step then takes about a second on one core
+_FINE_GRID = 500  # intervals; more would need too many points, and magnify rounding errors
 
 Inputs = dict[nn.Module, Tensor]
 
@@ -95,12 +96,16 @@ class Grids:
         return sum(block.splines.coefficients.numel() for block in self.blocks)
 
     @property
+    def finest(self) -> int:
+        return max((block.splines.grid_size for block in self.blocks), default=0)
+
+    @property
     def are_cheap(self) -> bool:
         return self.size < _CHEAP_WEIGHTS
 
     @property
     def can_refine(self) -> bool:
-        return 0 < _GROWTH * self.size <= _MOST_WEIGHTS
+        return 0 < _GROWTH * self.size <= _MOST_WEIGHTS and self.finest < _FINE_GRID
 
     def refine(self, term: Term, batch: Batch, weights: Tensor) -> None:
         """Add knots where this term's residual is large, and go on covering the last inputs."""

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from kan_kernels.data.sampling import seeded
 from kan_kernels.layers.kan import FusedKANLayer
 from kan_kernels.workflow.equations.balance import measure_balance
+from kan_kernels.workflow.equations.causality import Timeline, initial_time
 from kan_kernels.workflow.equations.collocation import Collocation
 from kan_kernels.workflow.equations.grids import Grids
 from kan_kernels.workflow.equations.jacobian import TermJacobian
 from kan_kernels.workflow.equations.probes import derivative_order
+from kan_kernels.workflow.equations.smoothness import SmoothCoordinates
 from kan_kernels.workflow.equations.step import Step
-from kan_kernels.workflow.equations.terms import Term
+from kan_kernels.workflow.equations.terms import Batch, Term
 from kan_kernels.workflow.equations.weights import Weights, flat
 
 _PROBED_ROWS = 256  # for the checks and the balance
@@ -23,7 +25,8 @@ _RECHECK_DRAWS = 5  # times the held-out points, which may have missed a thin la
 _REBALANCE_EVERY = 10  # steps; the balance changes only with a nonlinear term or a constant
 
 _JACOBIAN_ENTRIES = 1 << 25  # 268 MB in float64
-_ROWS_PER_WEIGHT = 2.5  # a spline's weights are local, so each needs rows of its own
+_ROWS_PER_WEIGHT = 2.0  # a spline's weights are local, so each needs rows of its own
+_POINTS_PER_INTERVAL = 6  # of the finest grid; with fewer, random points leave some empty
 _LEAST_ROWS = 600
 _MOST_FIRST_ROWS = 1000  # without splines; it is also the fewest that a stored Jacobian may have
 _MOST_ROWS = 6000  # a step then takes seconds
@@ -54,12 +57,14 @@ class Solver:
             Collocation(term, order in (None, highest), self.generator)
             for term, order in zip(terms, orders, strict=True)
         ]
+        self.initial_time = initial_time(self.probed, orders)
         self._start_networks()
         for term, batch in zip(terms, self.probed, strict=True):
             term.check(batch.points, self.generator)
         idle = grids.idle_parameters()
         self.names = [name for name in names if model.get_parameter(name) not in idle]
         self.weights = Weights(model, self.names)
+        self.coordinates = SmoothCoordinates(model, self.weights)
         self.jacobians = self._choose_jacobians()
         self.balance = measure_balance(terms, self.probed)
         self.has_splines = any(isinstance(module, FusedKANLayer) for module in model.modules())
@@ -71,9 +76,10 @@ class Solver:
         # After each step, the mean square of each term's components, before their weights.
         self.trained: list[Tensor] = []
         self.judged: list[Tensor] = []
+        self.shares: list[float] = []  # of the held-out residual, by which progress is judged
         self.refinements = [0]  # the steps at which each grid began
         self._resample()
-        self.start = self._judge()
+        self.start = _mean_squares(self._judge())
 
     def scores(self, mean_squares: list[Tensor]) -> Tensor:
         """The balanced residuals against the solution's size; infinite where not finite."""
@@ -96,12 +102,29 @@ class Solver:
             self._resample()
         batches = [points.batch for points in self.points]
         residuals = self._covered_residuals()
-        step = Step(self.terms, batches, self.balance.weights, self.weights, self.workspace)
+        row_weights = self._row_weights(batches, residuals)
+        step = Step(
+            self.terms, batches, row_weights, self.weights, self.coordinates, self.workspace
+        )
         result = step.take(residuals, self.jacobians, self.damping, self.generator)
         self.damping, self.leverages = min(result.damping, _MOST_DAMPING), result.leverages
         self.residuals = result.residuals
         self.trained.append(_mean_squares(result.residuals))
-        self.judged.append(self._judge())
+        held_out = self._judge()
+        timeline = self._timeline([points.judged for points in self.points], held_out)
+        self.judged.append(_mean_squares(held_out))
+        self.shares.append(timeline.typical_share() if timeline else 1)
+
+    def _row_weights(self, batches: list[Batch], residuals: list[Tensor]) -> list[Tensor]:
+        timeline = self._timeline(batches, residuals)
+        rows = timeline.row_weights() if timeline else [r.new_ones(len(r)) for r in residuals]
+        pairs = zip(self.balance.weights, rows, strict=True)
+        return [components.outer(each) / math.sqrt(len(each)) for components, each in pairs]
+
+    def _timeline(self, batches: list[Batch], residuals: list[Tensor]) -> Timeline | None:
+        if self.initial_time is None:
+            return None
+        return Timeline(self.initial_time, batches, residuals, self.balance)
 
     @property
     def has_stalled(self) -> bool:
@@ -113,6 +136,7 @@ class Solver:
         if len(self.judged) - since <= steps:
             return math.inf
         scores = self.scores(self.judged[since:])
+        scores *= scores.new_tensor(self.shares[since:])
         return float((scores[:-steps].min() / scores[-steps:].min()).nan_to_num(1))
 
     def _may_refine(self) -> bool:
@@ -140,6 +164,7 @@ class Solver:
         term = self.terms[worst]
         self.grids.refine(term, term.draw(_MOST_ROWS), self.balance.weights[worst])
         self.weights = Weights(self.model, self.names)
+        self.coordinates = SmoothCoordinates(self.model, self.weights)
         self.refinements.append(len(self.judged))
         self._resample()
 
@@ -157,9 +182,10 @@ class Solver:
             trained, judged = self.scores([self.trained[-1], self.judged[-1]])
             self.rows *= _ROW_GROWTH if judged > _OVERFIT * trained else 1
         least = min(_ROWS_PER_WEIGHT * size, math.inf if self.has_splines else _MOST_FIRST_ROWS)
-        self.rows = min(max(self.rows, least, _LEAST_ROWS), most)
         weights = self.balance.weights
         total = sum(points.share * len(w) for points, w in zip(self.points, weights, strict=True))
+        covering = _POINTS_PER_INTERVAL * self.grids.finest * total
+        self.rows = min(max(self.rows, least, covering, _LEAST_ROWS), most)
         spare = _JACOBIAN_ENTRIES // size if self.jacobians else math.inf
         fixed = sum(
             p.pool.size * len(w) for p, w in zip(self.points, weights, strict=True) if p.pool
@@ -183,9 +209,8 @@ class Solver:
         old, new = self.scores([mean_squares, fresh])
         return fresh if _OVERFIT * old < new < math.inf else mean_squares
 
-    def _judge(self) -> Tensor:
-        residuals = self.grids.evaluate(self.terms, [points.judged for points in self.points])
-        return _mean_squares(residuals)
+    def _judge(self) -> list[Tensor]:
+        return self.grids.evaluate(self.terms, [points.judged for points in self.points])
 
     def _covered_residuals(self) -> list[Tensor]:
         """The training residuals, once the grids cover those points and the held-out ones."""
@@ -193,6 +218,7 @@ class Solver:
         if residuals is None:
             residuals = self.grids.evaluate(self.terms, batches, keep_inputs=True)
         if self.grids.cover():
+            self.coordinates = SmoothCoordinates(self.model, self.weights)
             return self.grids.evaluate(self.terms, batches, keep_inputs=True)
         return residuals
 

@@ -176,6 +176,8 @@ def _report(solver: Solver, squares: torch.Tensor, reason: str, tolerance: float
         f"and it stopped after {len(solver.trained)} steps because {reason}"
     )
     if not history.converged:
-        worst = solver.terms[int(torch.tensor(history.term_residuals).argmax())]
-        history.message += f"; {worst.name} is furthest from zero"
+        worst = solver.points[int(torch.tensor(history.term_residuals).argmax())]
+        history.message += f"; {worst.term.name} is furthest from zero"
+        if worst.may_be_measurements:
+            history.message += ", as it must be if it holds noisy measurements"
     return history

@@ -16,7 +16,7 @@ from kan_kernels.workflow.equations.weights import Weights, differentiable, flat
 # In a thin layer, such as a shock, the residual is far larger than the error that it stands for.
 # So a row counts less once its squared gradient passes this multiple of its term's lower quartile.
 _STEEP = 4.0
-_TEMPERING = 0.25  # the power of that ratio; with 0.5, a fit would ignore the layer
+_TEMPERING = 0.15  # the power of that ratio; with 0.5, a fit would ignore the layer
 
 
 class StepResult(NamedTuple):
@@ -28,6 +28,7 @@ class StepResult(NamedTuple):
 class Step:
     """The weighted residuals as one vector, ordered by term, component and row.
 
+    `row_weights` is `(components, rows)` for each term.
     `workspace` is resized to hold the Jacobian. Fresh memory would cost as much as filling it.
     """
 
@@ -35,19 +36,18 @@ class Step:
         self,
         terms: list[Term],
         batches: list[Batch],
-        balance: list[Tensor],
+        row_weights: list[Tensor],
         weights: Weights,
+        coordinates: SmoothCoordinates,
         workspace: Tensor,
     ) -> None:
         self.workspace = workspace
-        self.latest: list[Tensor] = []  # the residuals at the weights that were last tried
+        self.tried: list[tuple[Tensor, list[Tensor]]] = []  # moves, and the residuals after them
         self.moved = False  # whether the weights have changed since a graph was built
         self.terms, self.batches, self.weights = terms, batches, weights
-        self.coordinates = SmoothCoordinates(terms[0].model, weights)
+        self.coordinates = coordinates
         self.start = weights.get()
-        pairs = zip(balance, batches, strict=True)
-        parts = [(w[:, None] / math.sqrt(batch.size)).expand(-1, batch.size) for w, batch in pairs]
-        self.shapes, self.row_weights = [part.shape for part in parts], flat(parts)
+        self.shapes, self.row_weights = [part.shape for part in row_weights], flat(row_weights)
 
     def take(
         self,
@@ -57,9 +57,11 @@ class Step:
         generator: torch.Generator,
     ) -> StepResult:
         """Move the weights from where they have these residuals. No Jacobians means matrix-free."""
-        self.latest = residuals
+        self.tried = [(torch.zeros_like(self.start), residuals)]
         system: System[Tensor] = (
-            self._dense(jacobians) if jacobians else self._matrix_free(generator)
+            self._dense(residuals, jacobians)
+            if jacobians
+            else self._matrix_free(residuals, generator)
         )
         found = least_squares(
             lambda move: float(self._residuals_after(move).square().sum()),
@@ -69,15 +71,14 @@ class Step:
             damping=damping,
             start_loss=float(self._vector(residuals).square().sum()),
         )
-        if not found.x.any():
-            self.weights.set(self.start)
-            self.latest = residuals
+        residuals = self._terms_after(found.x)
+        self._move(found.x)
         leverages = None
         if isinstance(system, GeodesicSystem):
             leverages = [part.sum(0) for part in self._by_term(system.leverages(generator))]
-        return StepResult(float(found.damping), self.latest, leverages)
+        return StepResult(float(found.damping), residuals, leverages)
 
-    def _dense(self, jacobians: list[TermJacobian]) -> GeodesicSystem:
+    def _dense(self, residuals: list[Tensor], jacobians: list[TermJacobian]) -> GeodesicSystem:
         matrix = self.workspace.resize_(self.weights.size, len(self.row_weights)).zero_()
         for jacobian, batch, part in zip(
             jacobians, self.batches, self._by_term(matrix), strict=True
@@ -89,9 +90,9 @@ class Step:
         ratios = [part / part.quantile(0.25, 1, keepdim=True) for part in self._by_term(slopes)]
         self.row_weights *= (1 + flat(ratios).nan_to_num(0, 0) / _STEEP) ** -_TEMPERING
         matrix = self.coordinates.convert_(matrix.mul_(self.row_weights))
-        return GeodesicSystem(matrix, self._vector(self.latest), self._residuals_after)
+        return GeodesicSystem(matrix, self._vector(residuals), self._residuals_after)
 
-    def _matrix_free(self, generator: torch.Generator) -> MatrixFreeSystem:
+    def _matrix_free(self, residuals: list[Tensor], generator: torch.Generator) -> MatrixFreeSystem:
         parameters, coordinates = self.weights.parameters, self.coordinates
         graph: list[Tensor] = []
 
@@ -116,13 +117,22 @@ class Step:
                 gradients = pull_back(values, parameters, cotangent)
             return coordinates.convert_(flat(gradients))
 
-        return MatrixFreeSystem(jvp, vjp, self._vector(self.latest), generator)
+        return MatrixFreeSystem(jvp, vjp, self._vector(residuals), generator)
 
     def _residuals_after(self, move: Tensor) -> Tensor:
+        return self._vector(self._terms_after(move))
+
+    def _terms_after(self, move: Tensor) -> list[Tensor]:
+        for tried, residuals in self.tried:
+            if torch.equal(tried, move):
+                return residuals
+        self._move(move)
+        self.tried.append((move, [values.detach() for values in self._evaluate()]))
+        return self.tried[-1][1]
+
+    def _move(self, move: Tensor) -> None:
         self.weights.set(self.start + self.coordinates.to_weights(move))
         self.moved = True
-        self.latest = [values.detach() for values in self._evaluate()]
-        return self._vector(self.latest)
 
     def _evaluate(self) -> list[Tensor]:
         return [term(batch) for term, batch in zip(self.terms, self.batches, strict=True)]

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -94,7 +95,7 @@ class Term:
     def __call__(self, batch: Batch) -> Tensor:
         """The `(rows, components)` residuals, with their graph."""
         with torch.enable_grad():
-            values = self.residual(self.model, batch.points.clone().requires_grad_())
+            values = self._call_residual(batch.points.clone().requires_grad_())
             if not isinstance(values, Tensor) or not values.is_floating_point():
                 got = values.dtype if isinstance(values, Tensor) else type(values).__name__
                 raise TypeError(
@@ -108,6 +109,18 @@ class Term:
                     "average the rows"
                 )
             return batch.select(values.reshape(len(values), -1)).to(self.like.dtype)
+
+    def _call_residual(self, x: Tensor) -> Tensor:
+        try:
+            return self.residual(self.model, x)
+        except RuntimeError as error:
+            # torch words this differently for each operation, but always names both dtypes.
+            if not {"double", "float"} <= set(re.findall(r"[a-z]+", str(error).lower())):
+                raise
+            raise TypeError(
+                f"{self.name} combines a float32 tensor with the float64 ones that solve works in; "
+                "call .double() on any matrix or module that it uses besides the model"
+            ) from error
 
     def check(self, points: Tensor, generator: torch.Generator) -> None:
         """Refuse a residual that is not finite, or whose row n depends on other points than n."""

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kan_kernels.optim.priors import EvidencePrior
+from kan_kernels.workflow.differences import derivative_rows
 from kan_kernels.workflow.grids import greville_points
 from kan_kernels.workflow.marquardt.jacobian import SplineWeights
 
@@ -49,10 +50,7 @@ def _jumps(weights: SplineWeights, differenced: bool) -> Tensor:
     """Unit rows that give the last derivative's jump at each knot, or the jumps' changes."""
     splines = weights.block.splines
     knots, degree = splines.knots, splines.spline_order
-    rows = torch.eye(weights.count).to(knots).expand(len(knots), -1, -1)
-    for order in range(1, degree + 1):
-        spans = knots[:, degree + 1 : -order] - knots[:, order : -degree - 1]
-        rows = rows.diff(dim=1) / spans.where(spans > 0, torch.inf)[..., None]
+    rows, _ = derivative_rows(knots, degree, degree)
     if differenced:
         spans = knots[:, degree + 2 : -degree] - knots[:, degree : -degree - 2]
         rows = rows.diff(dim=1) / spans.where(spans > 0, torch.inf)[..., None]
