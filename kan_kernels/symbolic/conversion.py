@@ -13,6 +13,8 @@ from kan_kernels.symbolic.evaluation import FUNCTIONS
 from kan_kernels.symbolic.expressions import Call, Sum, Term
 from kan_kernels.symbolic.numbers import exact_form
 
+_MOST_SIMPLIFIED_CONSTANTS = 500  # in a longer formula, SymPy's vain attempts would take minutes
+
 
 class Unreadable(ValueError):
     """SymPy made something that a formula cannot hold, such as a complex number."""
@@ -25,24 +27,28 @@ def to_sympy(
 
     The brackets in `whole` are not multiplied out, as SymPy would do to `a·(x - b)`.
     """
-    held: dict[sympy.Dummy, sympy.Expr] = {}
+    held: dict[sympy.Dummy, sympy.Expr] = {}  # each stands in for a sum that SymPy must not touch
+    is_long = ex.count_constants(formula) > _MOST_SIMPLIFIED_CONSTANTS
 
-    def hold(part: Sum) -> sympy.Expr:
-        held[dummy := sympy.Dummy()] = to_sympy(part, symbols, final, whole)
+    def inside(part: Sum, is_held: bool = False) -> sympy.Expr:
+        if not (is_held or is_long):
+            return of_sum(part)
+        held[dummy := sympy.Dummy()] = of_sum(part)
         return dummy
 
+    @functools.cache  # a hidden node's terms recur in every edge that leaves it
     def of_base(base: int | Call | Sum) -> sympy.Expr:
         if isinstance(base, int):
             return symbols[base]
         if isinstance(base, Sum):
-            return hold(base) if base in whole else of_sum(base)
+            return inside(base, base in whole)
         function, argument = base
         if not isinstance(function, str):
-            return (function.write if final else _opaque(function))(of_sum(argument))
+            return (function.write if final else _opaque(function))(inside(argument))
         constant = sum(term.coefficient for term in argument.terms if not term.factors)
         # SymPy would turn that constant into a factor, which overflows float64.
         overflows = function == "exp" and abs(constant) >= LARGEST_LOG
-        return getattr(sympy, function)(hold(argument) if overflows else of_sum(argument))
+        return getattr(sympy, function)(inside(argument, overflows))
 
     def of_term(term: Term) -> sympy.Expr:
         coefficient = _number(term.coefficient, term.free)
@@ -58,6 +64,8 @@ def to_sympy(
     if not held:
         return expression
     with sympy.evaluate(False):
+        for dummy, part in held.items():  # the inner sums come first
+            held[dummy] = part.xreplace(held)
         return expression.xreplace(held)
 
 

@@ -1,4 +1,4 @@
-"""Fit `c·f(a·x + b) + d` to points, for many functions f at once.
+"""Fit `c·f(a·x + b) + d` to points, for many functions f and many edges at once.
 
 For given a and b, c and d are a linear fit. So each function scans a table of argument ranges,
 and Levenberg-Marquardt then refines the best few of all functions together.
@@ -28,6 +28,9 @@ _COMPLEXITY_PRICE, _SHAPE_PRICE = 0.15, 0.25  # in decades of the misfit
 # Whether the middle and the width of the argument's range matter.
 _MOVES = {"neither": (0, 0), "shift": (1, 0), "scale": (0, 1), "periodic": (1, 1), "both": (1, 1)}
 _MARGIN = 1.005  # where a domain has a closed end, new points must not fall just beyond it
+_STEP_REACH, _STEP_PLACES = 0.03, 61  # of the scan for a step: just over the table's spacing
+# Relative variation that is only rounding: of an edge, and of a function that c would magnify.
+_FLAT_TARGET, _FLAT_VALUES, _TINY = 1e-14, 1e-7, 1e-30
 
 Range = Sequence[float] | None
 
@@ -53,90 +56,127 @@ def fit_curves(
     weights: Tensor | None = None,
     a_range: Range = None,
     b_range: Range = None,
-) -> list[Curve]:
-    """One curve for each function that can be defined over all of x."""
+) -> list[list[Curve]]:
+    """For each of `(edges, rows)` points, a curve of each function that can be defined on them."""
     x, y = x.double().cpu(), y.double().cpu()
-    weights = torch.ones_like(x) if weights is None else weights
-    centre, reach = float(x.max() + x.min()) / 2, float(x.max() - x.min()) / 2 or 1.0
-    u = (x - centre) / reach
-    rows = u.argsort()[torch.linspace(0, len(u) - 1, min(len(u), _POINTS)).round().long()]
-    few = _Points(u[rows], y[rows], weights[rows])
+    weights = torch.ones_like(x) if weights is None else weights.cpu()
+    low, high = x.aminmax(dim=1)
+    centre, reach = (high + low) / 2, ((high - low) / 2).where(high > low, 1)
+    u = (x - centre[:, None]) / reach[:, None]
+    ranks = torch.linspace(0, x.shape[1] - 1, min(x.shape[1], _POINTS), device="cpu")
+    rows = u.argsort()[:, ranks.round().long()]
+    few, every = (
+        _Points(*(each.gather(1, rows) for each in (u, y, weights))),
+        _Points(u, y, weights),
+    )
+
+    # A wave that turned by more than half a period between neighbouring values would be an alias.
+    gaps = u.sort().values.diff(append=u[:, :1] - 2)
+    usual_gap = gaps.where(gaps > 0, math.nan).nanmedian(1).values.nan_to_num(0)
+
+    def slopes_and_shifts(ranges: Tensor) -> tuple[Tensor, Tensor]:
+        a = ranges[..., 1] / reach
+        return a, ranges[..., 0] - a * centre
 
     def allowed(function: SymbolicFunction, ranges: Tensor) -> Tensor:
         middle, half = ranges.unbind(-1)
         extent = half.abs() * (_MARGIN if _has_closed_end(function) else 1)
         valid = function.covers(middle - extent, middle + extent)
-        for value, limits in ((half / reach, a_range), (middle - half * centre / reach, b_range)):
-            if limits is not None and function.shape in ("periodic", "both"):
-                valid &= (limits[0] <= value) & (value <= limits[1])
+        if function.shape == "periodic" and a_range is None:
+            valid = valid & (extent * usual_gap <= math.pi)
+        if bounded and function.shape in ("periodic", "both"):
+            for value, limits in zip(slopes_and_shifts(ranges), (a_range, b_range), strict=True):
+                if limits is not None:
+                    valid = valid & (limits[0] <= value) & (value <= limits[1])
         return valid
 
-    found, starts = [], []
+    bounded = a_range is not None or b_range is not None
+    found, starts, are_defined = [], [], []
     for function in functions:
         table = _table(function.shape)
-        table = table[allowed(function, table)]
+        table = table[allowed(function, table[:, None]).any(1)]
         if len(table):
-            misfits = few.misfits(function.apply(few.arguments(table)))
-            starts.append(table[misfits.argsort(stable=True)[torch.arange(_STARTS) % len(table)]])
+            valid = allowed(function, table[:, None]).expand(-1, len(x))
+            misfits = few.misfits(function.apply(few.arguments(table[:, None])))
+            order = misfits.where(valid, math.inf).argsort(dim=0, stable=True)[:_STARTS]
+            order = order.where(valid.gather(0, order), order[0]).expand(_STARTS, -1)
             found.append(function)
+            starts.append(table[order])
+            are_defined.append(valid.gather(0, order)[0])
+    curves: list[list[Curve]] = [[] for _ in x]
     if not found:
-        return []
-    bounded = a_range is not None or b_range is not None
-    limited = [index for index, f in enumerate(found) if bounded or f.domain != "real"]
+        return curves
+    limited = [
+        index
+        for index, function in enumerate(found)
+        if bounded or function.domain != "real" or function.shape == "periodic"
+    ]
     ranges = _refine(found, torch.stack(starts), few, allowed, limited)
 
-    every = _Points(u, y, weights)
-    curves = []
-    for function, options in zip(found, ranges, strict=True):
+    for function, options, is_defined in zip(found, ranges, are_defined, strict=True):
         if function.name == "sgn":  # it has no slope to follow, so scan near the best step
-            offsets = torch.linspace(-0.03, 0.03, 61, dtype=torch.float64)
-            options = options[0] + offsets[:, None] * torch.tensor([1, 0])
+            options = options[:1].repeat(_STEP_PLACES, 1, 1)
+            options[..., 0] += _steps(-_STEP_REACH, _STEP_REACH, _STEP_PLACES)[:, None]
         values = function.apply(every.arguments(options))
-        best = int(every.misfits(values).argmin())
-        middle, half = options[best].tolist()
-        a, b, c, d, misfit = half / reach, middle - half * centre / reach, *every.line(values[best])
+        misfits, best = every.misfits(values).min(0)
+        chosen = best, torch.arange(len(x), device="cpu")
+        (a, b), (c, d) = slopes_and_shifts(options[chosen]), every.line(values[chosen])
         if function.shape == "neither":
-            a, b, c, d = 1.0, 0.0, c * a, d + c * b
-        if math.isfinite(misfit):
-            affine = torch.tensor([a, b, c, d], dtype=torch.float64)
-            curves.append(Curve(function, affine, 1 - misfit, misfit))
+            a, b, c, d = torch.ones_like(a), torch.zeros_like(b), c * a, d + c * b
+        affines, misfits = torch.stack([a, b, c, d], 1), misfits.where(is_defined, math.inf)
+        for own, affine, misfit in zip(curves, affines, misfits.tolist(), strict=True):
+            if math.isfinite(misfit):
+                own.append(Curve(function, affine, 1 - misfit, misfit))
     return curves
 
 
 class _Points:
-    """Weighted points, with x in [-1, 1]. An argument range is its middle and half its width."""
+    """`(edges, rows)` weighted points, with u in [-1, 1].
+
+    An argument range is its middle and half its width. Ranges are `(..., edges, 2)`, and the
+    values of functions `(..., edges, rows)`.
+    """
 
     def __init__(self, u: Tensor, y: Tensor, weights: Tensor) -> None:
-        self.u, self.y, self.shares = u, y, weights / weights.sum()
+        self.u, self.y, self.shares = u, y, weights / weights.sum(1, keepdim=True)
         self.roots = self.shares.sqrt()
-        self.target = self.centred(y)
-        self.size = float(self.target.norm())
-        self.is_flat = self.size <= 1e-14 * float(y.abs().max())
-        self.target = self.target * 0 if self.is_flat else self.target / self.size
+        target = self.centred(y)
+        self.size = _length(target)
+        is_flat = self.size <= _FLAT_TARGET * y.abs().amax(1, keepdim=True)
+        self.target = (target / self.size).where(~is_flat, 0)
 
     def arguments(self, ranges: Tensor) -> Tensor:
         return torch.addcmul(ranges[..., :1], ranges[..., 1:], self.u)
 
     def centred(self, values: Tensor) -> Tensor:
-        return (values - (values @ self.shares)[..., None]) * self.roots
+        return (values - _dot(values, self.shares)).mul_(self.roots)
 
     def directions(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Centred unit vectors and their lengths; zero for values that vary only by rounding."""
         centred = self.centred(values)
-        lengths = centred.norm(dim=-1, keepdim=True)
-        lengths = lengths.masked_fill(lengths <= 1e-7 * values[..., :1].abs() + 1e-30, math.inf)
-        return centred / lengths, lengths
+        lengths = _length(centred)
+        is_flat = lengths <= _FLAT_VALUES * values[..., :1].abs() + _TINY
+        lengths = lengths.masked_fill(is_flat, math.inf)
+        return centred.div_(lengths), lengths
 
     def misfits(self, values: Tensor) -> Tensor:
         unit = self.directions(values)[0]
-        residuals = self.target - (unit @ self.target)[..., None] * unit
-        return residuals.square().sum(-1).nan_to_num(math.inf, math.inf)
+        residuals = unit.mul_(_dot(unit, self.target)).sub_(self.target)
+        return _length(residuals)[..., 0].square().nan_to_num(math.inf, math.inf)
 
-    def line(self, values: Tensor) -> tuple[float, float, float]:
-        """c, d and the misfit."""
-        unit, length = self.directions(values)
-        c = self.size * float(unit @ self.target / length)
-        return c, float((self.y - c * values) @ self.shares), float(self.misfits(values))
+    def line(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Each edge's c and d."""
+        unit, lengths = self.directions(values)
+        c = self.size * _dot(unit, self.target) / lengths
+        return c[:, 0], _dot(self.y - c * values, self.shares)[:, 0]
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(-1, keepdim=True)
+
+
+def _length(vectors: Tensor) -> Tensor:
+    return vectors.norm(dim=-1, keepdim=True)
 
 
 def _refine(
@@ -146,17 +186,17 @@ def _refine(
     allowed: Callable[[SymbolicFunction, Tensor], Tensor],
     limited: list[int],
 ) -> Tensor:
-    """`ranges` is `(functions, starts, 2)`; only those of the `limited` functions need checks."""
-    moving = torch.tensor([_MOVES[function.shape] for function in functions])
-    powers = torch.stack([torch.ones_like(points.u), points.u]) * moving[:, None, :, None]
-    nudges = torch.tensor([0, _NUDGE], dtype=torch.float64)[:, None]
+    """`ranges` is `(functions, starts, edges, 2)`; only the `limited` functions need checks."""
+    moving = ranges.new_tensor([_MOVES[function.shape] for function in functions])
+    powers = torch.stack([torch.ones_like(points.u), points.u])[:, None, None]
+    powers = powers * moving.T[..., None, None, None]  # (2, functions, 1, edges, rows)
+
+    def applied(arguments: Tensor) -> Tensor:
+        return torch.stack([f.apply(z) for f, z in zip(functions, arguments, strict=True)])
 
     def loss(trial: Array) -> Array:
         ranges = torch.from_numpy(trial)
-        arguments = points.arguments(ranges)
-        misfits = points.misfits(
-            torch.stack([f.apply(z) for f, z in zip(functions, arguments, strict=True)])
-        )
+        misfits = points.misfits(applied(points.arguments(ranges)))
         middles, halves = ranges.abs().unbind(-1)
         valid = (halves > _NARROWEST) & (middles < _FARTHEST)
         for index in limited:
@@ -165,19 +205,23 @@ def _refine(
 
     def linearise(ranges: Array) -> SmallSystem:
         """With c and d projected out, as they follow from a linear fit."""
-        arguments = points.arguments(torch.from_numpy(ranges))[:, :, None] + nudges
-        both = torch.stack([f.apply(z) for f, z in zip(functions, arguments, strict=True)])
-        unit, lengths = points.directions(both[:, :, 0])
-        match = (unit @ points.target)[..., None]
-        slopes = (both[:, :, 1] - both[:, :, 0]) * (match / lengths / _NUDGE)
-        columns = points.centred(slopes[:, :, None] * powers)
-        columns = columns - (columns @ unit[..., None]) * unit[:, :, None]
-        return SmallSystem(columns.numpy(), (match * unit - points.target).numpy())
+        arguments = points.arguments(torch.from_numpy(ranges))
+        values = applied(arguments)
+        unit, lengths = points.directions(values)
+        match = _dot(unit, points.target)
+        slopes = (applied(arguments + _NUDGE) - values) * (match / lengths / _NUDGE)
+        columns = points.centred(slopes * powers)
+        columns.addcmul_(_dot(columns, unit), unit, value=-1)
+        return SmallSystem(columns.movedim(0, -2).numpy(), (match * unit - points.target).numpy())
 
     solution = least_squares(
         loss, linearise, ranges.numpy(), steps=_STEPS, tolerance=_LEAST_GAIN, goal=_EXACT**2
     )
     return torch.from_numpy(solution.x)
+
+
+def _steps(low: float, high: float, count: int) -> Tensor:
+    return torch.linspace(low, high, count, dtype=torch.float64, device="cpu")
 
 
 @functools.lru_cache(maxsize=256)
@@ -190,26 +234,23 @@ def _has_closed_end(function: SymbolicFunction) -> bool:
 def _table(shape: str) -> Tensor:
     """`(n, 2)` argument ranges to start from."""
 
-    def steps(low: float, high: float, count: int) -> Tensor:
-        return torch.linspace(low, high, count, dtype=torch.float64, device="cpu")
-
     def both_signs(values: Tensor) -> Tensor:
         return torch.cat([values, -values])
 
-    one = steps(1, 1, 1)
+    one = _steps(1, 1, 1)
     if shape == "neither":
         return torch.cartesian_prod(0 * one, one)
     if shape == "shift":
-        places = torch.cat([both_signs(1 + 10 ** steps(-5, 1.5, 27)), steps(-1, 1, 81)])
+        places = torch.cat([both_signs(1 + 10 ** _steps(-5, 1.5, 27)), _steps(-1, 1, 81)])
         return torch.cartesian_prod(places, both_signs(one))
     if shape == "scale":
-        return torch.cartesian_prod(0 * one, both_signs(10 ** steps(-1.3, 1.5, 20)))
+        return torch.cartesian_prod(0 * one, both_signs(10 ** _steps(-1.3, 1.5, 20)))
     if shape == "periodic":
-        halves = torch.cat([steps(0.2, 3, 8), steps(3.7, 45, 60)])
-        return torch.cartesian_prod(steps(-1.5, 1.1, 6), halves)
-    places = torch.cat([steps(-1, 1, 9), both_signs(steps(1.3, 2.9, 3))])
-    pairs = torch.cartesian_prod(places, both_signs(10 ** steps(-0.8, 1.3, 11)))
+        halves = torch.cat([_steps(0.2, 3, 8), _steps(3.7, 45, 60)])
+        return torch.cartesian_prod(_steps(-1.5, 1.1, 6), halves)
+    places = torch.cat([_steps(-1, 1, 9), both_signs(_steps(1.3, 2.9, 3))])
+    pairs = torch.cartesian_prod(places, both_signs(10 ** _steps(-0.8, 1.3, 11)))
     # Ranges that end just short of a pole or of the domain's end, at 1 or at π / 2.
-    ends = torch.cartesian_prod(both_signs(steps(0.98, 1.53, 2)), steps(0.2, 1, 5))
+    ends = torch.cartesian_prod(both_signs(_steps(0.98, 1.53, 2)), _steps(0.2, 1, 5))
     near_ends = torch.stack([ends[:, 0] * (1 - ends[:, 1]), ends[:, 0].abs() * ends[:, 1]], 1)
     return torch.cat([torch.stack([pairs.prod(1), pairs[:, 1]], 1), near_ends])

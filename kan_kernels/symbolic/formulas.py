@@ -22,7 +22,7 @@ from kan_kernels.workflow.marquardt.problem import working_copy
 if TYPE_CHECKING:
     from sympy import Expr
 
-_MAX_TERMS = 20_000  # SymPy needs minutes to build a longer formula
+_MAX_TERMS = 100_000  # SymPy needs minutes to build a longer formula
 
 
 class Formulas(tuple[list["Expr"], list["Expr"]]):

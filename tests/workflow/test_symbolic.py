@@ -39,7 +39,7 @@ def test_every_function_is_fitted_and_written(name):
     function = library.LIBRARY[name]
     x, (a, b) = torch.linspace(-1, 2, 200).double(), ARGUMENTS[function.domain]
     y = 2 * function.apply(a * x + b) - 1
-    (curve,) = fit_curves(x, y, [function])
+    ((curve,),) = fit_curves(x[None], y[None], [function])
     model = model64([1, 1])
     model.blocks[0].set_edge(0, 0, (function, curve.affine))
     torch.testing.assert_close(model(x[:, None])[:, 0], y, rtol=1e-6, atol=1e-6)
@@ -215,3 +215,18 @@ def test_the_labels_show_what_a_coarse_grid_misses(law, formula):
     model.auto_symbolic()
     model.fit(x, law(x), **QUIET)
     assert model.symbolic_formula()[0] == [formula]
+
+
+def test_edges_fitted_together_get_the_curves_that_they_would_alone():
+    x = torch.stack([torch.linspace(-1, 2, 90), torch.linspace(30, 80, 90)]).double()
+    y = torch.stack([(2 * x[0]).sin(), (x[1] - 20).log()])
+    functions = [library.LIBRARY[name] for name in ("sin", "log", "x^2")]
+    best = [min(curves, key=lambda curve: curve.misfit) for curves in fit_curves(x, y, functions)]
+    assert [curve.function.name for curve in best] == ["sin", "log"]
+    assert max(curve.misfit for curve in best) < 1e-12
+
+
+def test_a_wave_does_not_alias_an_input_with_few_values():
+    x = torch.tensor([3.0, 4, 5, 6, 8]).repeat(20)
+    ((curve,),) = fit_curves(x[None], (17.3 * x[None]).sin(), [library.LIBRARY["sin"]])
+    assert abs(curve.affine[0]) <= torch.pi and curve.r2 > 0.999

@@ -12,7 +12,7 @@ from kan_kernels.layers.stack import KANStack
 from kan_kernels.symbolic import expressions as ex
 from kan_kernels.symbolic.conversion import applied
 from kan_kernels.symbolic.curves import fit_curves
-from kan_kernels.symbolic.edges import edge_points, spline_edges
+from kan_kernels.symbolic.edges import spline_edges
 from kan_kernels.symbolic.expressions import Sum
 from kan_kernels.symbolic.reading import read_network
 from kan_kernels.symbolic.search.rules import OutOfTime, Rules
@@ -108,13 +108,17 @@ class Networks:
         if len(spline_edges(model)) > _MOST_EDGES:
             return None
 
+        nodes = model.activations(self.train.x)
+
         def read_spline(edge: tuple[int, int, int], source: Sum) -> Sum:
-            inputs, outputs = edge_points(model, edge, self.train.x)
-            if edge[0] > 0 and len(used := ex.columns(source)) == 1:
+            level, i, j = edge
+            inputs = nodes[level][:, i]
+            outputs = model.blocks[level].edge_values(i, inputs)[:, j]
+            if level > 0 and len(used := ex.columns(source)) == 1:
                 # Two curves in a row can be bent against each other at will, so read them as one.
                 (column,) = used
                 source, inputs = ex.variable(column), self.train.x[:, column]
-            curves = fit_curves(inputs, outputs, self.rules.functions)
+            (curves,) = fit_curves(inputs[None], outputs[None], self.rules.functions)
             if not curves:
                 return ex.number(float(outputs.mean()))
             curve = min(curves, key=lambda each: each.score())
