@@ -12,8 +12,9 @@ from benchmarks.tabular.datasets import Table
 from benchmarks.tabular.learners import LEARNERS
 
 # "error" is the RMSE; for classes, that of the probabilities (the root of the Brier score).
-# "seconds" is the processor time to fit and to predict. Classes also have "log_loss" and
-# "error_rate", and a learner with intervals has the "coverage" of its 90% ones.
+# "seconds" is the processor time to fit and to predict. Classes also have "log_loss",
+# "error_rate" and the "expected_error_rate" by the learner's own probabilities. A learner with
+# intervals has the "coverage" of its 90% ones.
 Score = dict[str, float]
 
 
@@ -43,6 +44,7 @@ def score(learner: str, table: Table, fold: int) -> Score:
             "seconds": seconds,
             "log_loss": log_loss(truth, predicted, labels=classes),
             "error_rate": float(np.mean(predicted.argmax(1) != truth)),
+            "expected_error_rate": float(1 - predicted.max(1).mean()),
         }
     result: Score = {"error": root_mean_squared_error(truth, predicted), "seconds": seconds}
     if hasattr(model, "predict_interval"):

@@ -13,16 +13,16 @@ Results = dict[str, dict[str, Any]]  # for each table, its sizes and each learne
 def errors(results: Results) -> str:
     """Our error on each table, and each peer's as a multiple of it."""
     peers, lines = _peers(results), []
+    shares = {"coverage": "coverage", "wrong": "error_rate", "expected": "expected_error_rate"}
     for name, result in results.items():
         own = result["scores"].get(OURS, [])
-        coverage = [score["coverage"] for score in own if "coverage" in score]
         lines.append(
             [name + " †" * result["held_back"], f"{result['rows']:,} × {result['columns']}"]
             + [result["classes"] or None, mean(score["error"] for score in own) if own else None]
             + [(ratio := _ratio(result, peer, "error")) and f"{1 / ratio:.2f}" for peer in peers]
-            + [f"{mean(coverage):.0%}" if coverage else None]
+            + [_percent(own, measure) for measure in shares.values()]
         )
-    return table(["table", "size", "classes", OURS, *peers, "coverage"], lines)
+    return table(["table", "size", "classes", OURS, *peers, *shares], lines)
 
 
 def ratios(results: Results) -> str:
@@ -50,6 +50,11 @@ def times(results: Results) -> str:
             lines.append([peer, wins, median(found), min(found), max(found), *totals])
     header = ["KAN against", "faster on", "median", "best", "worst", "KAN, s", "peer, s"]
     return table(header, lines)
+
+
+def _percent(scores: list[dict[str, float]], measure: str) -> str | None:
+    values = [score[measure] for score in scores if measure in score]
+    return f"{mean(values):.1%}" if values else None
 
 
 def _peers(results: Results) -> list[str]:

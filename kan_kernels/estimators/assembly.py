@@ -7,13 +7,7 @@ from torch import Tensor
 from kan_kernels.data.units import Units, Warp
 from kan_kernels.estimators.columns import Array
 from kan_kernels.estimators.grid import Grid
-from kan_kernels.estimators.networks import (
-    HIDDEN_DEGREE,
-    HIDDEN_GRID,
-    HIDDEN_RANGE,
-    WIDTHS,
-    Ensemble,
-)
+from kan_kernels.estimators.networks import HIDDEN_DEGREE, HIDDEN_GRID, HIDDEN_RANGE, Ensemble
 from kan_kernels.estimators.problem import Problem
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.models.kan import KAN
@@ -47,7 +41,8 @@ def blended_kan(
     outputs, and then the members side by side. Edges between members are masked.
     """
     members, scores = len(weights), problem.score_count
-    model = _empty_kan(grid, [*(scores + members * width for width in WIDTHS), len(problem.centre)])
+    widths = [scores + members * width for width in ensemble.widths]
+    model = _empty_kan(grid, [*widths, len(problem.centre)])
     first, *hidden = ensemble.layers(weights)
     own = np.zeros((*grid.knots.shape, len(first.bias)))
     own[grid.curved] = first.coefficients.numpy()

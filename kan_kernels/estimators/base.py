@@ -18,11 +18,13 @@ from kan_kernels.data.sampling import bounded_rows
 from kan_kernels.estimators import effects
 from kan_kernels.estimators.blending import fit_blend
 from kan_kernels.estimators.columns import Array, Encoder, NumberColumn, as_frame
-from kan_kernels.estimators.fitted import Fitted, Jackknife
+from kan_kernels.estimators.distilling import PLAIN_FUNCTIONS, distilled
+from kan_kernels.estimators.fitted import Fitted, Jackknife, outputs_of
 from kan_kernels.estimators.grid import Grid
 from kan_kernels.estimators.problem import Problem
 from kan_kernels.estimators.single import Options, SingleFit
 from kan_kernels.layers.stack import Sample
+from kan_kernels.models.kan import KAN
 from kan_kernels.plots.effects import draw_effects
 from kan_kernels.workflow.building import Width
 
@@ -134,9 +136,7 @@ class KANEstimator(BaseEstimator):  # type: ignore[misc]
             chosen = [_column_number(feature, names) for feature in features]
         if not chosen:
             raise ValueError("features must name at least one column")
-        jackknife, sample = self._fitted_jackknife(), self.model_.sample
-        rows = self._shuffled_rows if sample is None else sample.x.numpy(force=True)
-        rows = rows if X is None else self.encode(X)
+        jackknife, rows = self._fitted_jackknife(), self._rows(X)
         contrasts, axis_label, curve_labels = self._effect_outputs()
         panels = [
             effects.effect(self.model_, jackknife, self._encoder, column, rows, contrasts, level)
@@ -147,6 +147,53 @@ class KANEstimator(BaseEstimator):  # type: ignore[misc]
                 panel._replace(name=column) for panel, column in zip(panels, chosen, strict=True)
             ]
         return draw_effects(panels, axis_label, curve_labels)
+
+    def distil(
+        self,
+        X: ArrayLike | None = None,
+        *,
+        most: int = 8,
+        hidden: Sequence[int] = (),
+        lib: Sequence[str] = PLAIN_FUNCTIONS,
+    ) -> KAN:
+        """A small KAN with symbolic edges that mimics `model_`, to plot or to read as a formula.
+
+        Args:
+            X: the `(rows, columns)` to mimic it on; by default some of the training rows.
+            most: how many of the most important inputs it may use.
+            hidden: its hidden levels' widths. With none, the formula has a term for each input.
+            lib: the names of the functions that its edges may have.
+
+        Returns:
+            A KAN that takes `encode(X)`. For two classes its output is the log-odds of the second,
+            and for more each class's logit.
+
+        Example:
+            >>> from kan_kernels.estimators import KANRegressor
+            >>> x = np.random.default_rng(0).uniform(0, 9, (99, 2))
+            >>> small = KANRegressor(random_state=0).fit(x, (3 * x[:, 0]).round()).distil()
+            >>> small.symbolic_formula(verbose=False)[0][0].free_symbols
+            {x_1}
+        """
+        check_is_fitted(self, "model_")
+        model, rows = self.model_, self._rows(X)
+        ranking = model.attribute(_scored(rows)).features.argsort(descending=True, stable=True)
+        inputs = ranking[: positive_int("most", most)].tolist()
+        contrasts, _, names = self._effect_outputs()
+        small = distilled(rows, outputs_of(model, rows) @ contrasts, inputs, hidden, lib)
+        small.feature_names, small.target_names = model.feature_names, names
+        if X is None and model.sample is not None and not model.sample.classes:
+            small.sample = model.sample  # so that its formula is judged and rounded on the labels
+        return small
+
+    def _rows(self, X: ArrayLike | None) -> Array:
+        """`encode(X)`, or else the training rows, of which a pickle keeps only shuffled values."""
+        if X is not None:
+            return self.encode(X)
+        if (sample := self.model_.sample) is not None:
+            return sample.x.numpy(force=True)
+        self._fitted_jackknife()  # version 0.1.0 kept neither
+        return self._shuffled_rows
 
     def _effect_outputs(self) -> tuple[Array, str, list[str]]:
         """The `(outputs, curves)` mixtures to draw, their axis's label, and each one's name."""
@@ -195,8 +242,8 @@ class KANEstimator(BaseEstimator):  # type: ignore[misc]
         model.sample = Sample(
             torch.from_numpy(problem.x[kept]), torch.from_numpy(labels[kept]), problem.has_classes
         )
-        rows = problem.x[: max(_LEAST_SCORED_ROWS, _SCORED_VALUES // problem.x.shape[1])]
-        squares = np.bincount(encoder.owners, model.attribute(rows).features.square().numpy())
+        scores = model.attribute(_scored(problem.x)).features
+        squares = np.bincount(encoder.owners, scores.square().numpy())
 
         validate_data(self, frame, skip_check_array=True)
         is_plain = encoder.input_names == [column.name for column in encoder.columns]
@@ -263,6 +310,10 @@ def label_names(y: object) -> list[str] | None:
 def check_level(level: float) -> None:
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.9, got {level!r}")
+
+
+def _scored(rows: Array) -> Array:
+    return rows[: max(_LEAST_SCORED_ROWS, _SCORED_VALUES // rows.shape[1])]
 
 
 def _column_number(feature: str | int, names: list[str]) -> int:

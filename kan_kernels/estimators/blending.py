@@ -21,6 +21,9 @@ _SHARPNESS = np.exp(np.linspace(-0.75, 0.75, 7))  # the factors on the logits th
 _SHARPNESS_MEAN, _SHARPNESS_SPREAD = -0.1, 0.25
 _TEMPERING = 2.0  # held-out rows also stopped the networks, so their evidence counts for less
 _LEAST_NETWORK_SHARE = 0.15  # below it the networks are left out, for a model that is easy to read
+# A held-out row has one network and a new row all six, so a classifier multiplies their odds by
+# this. A regressor does not, since its linear part is what carries a trend beyond the data.
+_ENSEMBLE_GAIN = 2.0
 # Members also differ by their random starts, which their mean does not inherit. On functions that
 # are known, this much of their disagreement gives a standard error of the right size.
 _DISAGREEMENT = 0.8
@@ -37,6 +40,9 @@ def fit_blend(
         shares = blend_shares(problem.tuning, [*held_out, trained.held_out])
         if shares[-1] >= _LEAST_NETWORK_SHARE * shares.sum():
             held_out.append(trained.held_out)
+            if problem.has_classes:
+                favoured = np.append(shares[:-1], _ENSEMBLE_GAIN * shares[-1])
+                shares = favoured * shares.sum() / favoured.sum()
     if len(held_out) == len(additives):
         trained, shares = None, blend_shares(problem.tuning, held_out)
     scores = np.tensordot(shares, held_out, 1)

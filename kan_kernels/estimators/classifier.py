@@ -105,11 +105,8 @@ class KANClassifier(ClassifierMixin, KANEstimator):  # type: ignore[misc]
         names, count = [str(name) for name in self.classes_], len(self.classes_)
         label = self._label_names[0] if self._label_names else "class"
         if count == 2:
-            return (
-                np.array([[-1.0], [1.0]]),
-                f"effect on the log-odds of {label} = {names[1]}",
-                [""],
-            )
+            output = f"log-odds of {label} = {names[1]}"
+            return np.array([[-1.0], [1.0]]), f"effect on the {output}", [output]
         return np.eye(count) - 1 / count, f"effect on each logit of {label}", names
 
     def __setstate__(self, state: dict[str, object]) -> None:

@@ -16,19 +16,22 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from kan_kernels.bases.bspline import even_knots
+from kan_kernels.data.sampling import seeded
 from kan_kernels.estimators.columns import Array
 from kan_kernels.estimators.grid import Grid, interpolate
 from kan_kernels.estimators.problem import FOLDS, Problem
 from kan_kernels.functional.splines import kan_linear
 from kan_kernels.optim.loop import History
 
-# The sizes and rates below did best on the benchmark's development tables.
-WIDTHS = (16, 8)
+# The sizes and rates below did best on the benchmark's development tables, and on nine others.
+_WIDTHS, _WIDER, _ROWS_FOR_WIDER = (16, 8), (32, 8), 1000
 HIDDEN_GRID, HIDDEN_DEGREE, HIDDEN_RANGE = 6, 3, (-2.0, 2.0)
 _HIDDEN_GAIN = 1.5  # makes up for what SiLU shrinks
 _WAVE_SIZE = 0.7  # beside a line's 1
 _LINE_LIMIT = 5.0  # in standard deviations; a line levels off towards it
 _GATE_RATE = 2.0  # a column's gate learns this much faster than its curves
+_LASSO = 0.04  # of the rate: how far each step pulls the first layer's weights towards 0
+_NODE_NOISE = 0.15  # added to the hidden nodes in training, so that their curves stay smooth
 _LEVEL_DECAY = 0.25  # a column of n levels starts at n ** -0.25 of the size, as it overfits sooner
 _RATE = 0.05
 _DECAY_ROWS, _MOST_DECAY = 120, 0.4  # the weight decay is 120 / rows, up to 0.4
@@ -36,7 +39,9 @@ _JITTER_ROWS, _MOST_JITTER = 5, 0.03  # likewise the noise added to the inputs' 
 _WARM_UP_STEPS = 10
 _LEAST_STEPS, _PASSES, _MOST_STEPS = 500, 30, 10_000
 _CHECKS, _LEAST_CHECK_PERIOD = 30, 10
-_AVERAGED_CHECKS = 2  # the moving average of the weights reaches back about so far
+_AVERAGED_CHECKS = 1.5  # the moving average of the weights reaches back about so far
+# A mean of members overfits later than each does, so each may pass its lowest loss by this factor.
+_OVERSHOOT = 1.03
 _PATIENCE, _PATIENT_SHARE, _LEAST_GAIN = 4, 0.4, 0.005
 _CENTRING_ROWS = 2000
 
@@ -59,13 +64,13 @@ class Networks(NamedTuple):
 class Ensemble:
     """The members' architecture. Their weights are the rows of one matrix.
 
-    A first-layer curve is a sum of the grid's shapes, times a gate that a member's curves from one
-    column share. Shapes let smooth curves be learned first, and gates let a column fade as a whole.
+    A first-layer curve is a sum of the grid's shapes, which lets smooth curves be learned first.
+    It is scaled by the gates of its column and of its edge, which let either fade as a whole.
     """
 
     def __init__(self, problem: Problem, grid: Grid) -> None:
-        self.grid, self.sizes = grid, (*WIDTHS, problem.score_count)
-        curved = grid.curved
+        self.widths = _WIDTHS if len(problem.x) < _ROWS_FOR_WIDER else _WIDER
+        self.grid, curved = grid, grid.curved
         lines = grid.lines_at_knots[curved]
         lines = lines / np.hypot(1, lines / _LINE_LIMIT)
         shapes = np.dstack([lines, _WAVE_SIZE * grid.waves(grid.intervals + 1)])
@@ -78,21 +83,23 @@ class Ensemble:
         indices = _tensor(np.arange(-1, grid.knots.shape[1] + 1))
         hidden = even_knots(HIDDEN_GRID, HIDDEN_DEGREE, HIDDEN_RANGE, torch.float32)
         self.knots = [indices.repeat(len(curved), 1)]
-        self.knots += [hidden.repeat(FOLDS * width, 1) for width in WIDTHS]
+        self.knots += [hidden.repeat(FOLDS * width, 1) for width in self.widths]
 
         # Each part of a member's weights has a shape, and a spread of its random start.
-        first, smoothest = WIDTHS[0], np.arange(shapes.shape[2])[:, None] < 2
+        first, smoothest = self.widths[0], np.arange(shapes.shape[2])[:, None] < 2
         self.parts: list[tuple[tuple[int, ...], float | Array]] = [
             ((len(curved), shapes.shape[2], first), 0.5 * smoothest),
-            ((len(curved), 1, 1), 0.0),
             ((len(owners), first), 0.25),
-            ((len(columns), 1), 0.0),
+            ((len(curved) + len(columns), 1), 0.0),
+            ((len(curved) + len(columns), first), 0.0),
             ((first,), 0.3),
         ]
-        for depth, (inputs, outputs) in enumerate(itertools.pairwise(self.sizes), 1):
+        self.shrunk_count = sum(math.prod(shape) for shape, _ in self.parts[:2])
+        sizes = (*self.widths, problem.score_count)
+        for depth, (inputs, outputs) in enumerate(itertools.pairwise(sizes), 1):
             self.parts += [
                 ((inputs, HIDDEN_GRID + HIDDEN_DEGREE, outputs), 0.0),
-                ((inputs, outputs), 1.0 if depth < len(WIDTHS) else 0.1),
+                ((inputs, outputs), 1.0 if depth < len(self.widths) else 0.1),
                 ((outputs,), 0.0),
             ]
 
@@ -106,12 +113,13 @@ class Ensemble:
     def layers(self, weights: Tensor) -> list[Layer]:
         """The wide network of the members whose `(members, weights)` these are."""
         parts = weights.split([math.prod(shape) for shape, _ in self.parts], 1)
-        amounts, gates, slopes, slope_gates, bias, *hidden = (
+        amounts, slopes, column_gates, edge_gates, bias, *hidden = (
             part.unflatten(1, shape) for part, (shape, _) in zip(parts, self.parts, strict=True)
         )
-        amounts = amounts.addcmul(amounts, gates, value=_GATE_RATE).permute(1, 2, 0, 3).flatten(2)
+        gates, curved = edge_gates.add(column_gates, alpha=_GATE_RATE) + 1, len(self.shapes)
+        amounts = (amounts * gates[:, :curved, None]).permute(1, 2, 0, 3).flatten(2)
         if len(self.owners):
-            slopes = slopes.addcmul(slopes, slope_gates[:, self.owners], value=_GATE_RATE)
+            slopes = slopes * gates[:, curved + self.owners]
         slopes = slopes.transpose(0, 1).flatten(1) * self.straight_sizes
         layers = [Layer(self.shapes.bmm(amounts), slopes, bias.flatten())]
         for coefficients, base, bias in zip(hidden[::3], hidden[1::3], hidden[2::3], strict=True):
@@ -124,8 +132,14 @@ class Ensemble:
         """The curved inputs' positions among their knots, and the straight inputs."""
         return _tensor(self.grid.positions(x)), _tensor(self.grid.lines(x)[:, self.grid.straight])
 
-    def scores(self, weights: Tensor, positions: Tensor, straight: Tensor) -> Tensor:
-        """`(rows, FOLDS, scores)`."""
+    def scores(
+        self,
+        weights: Tensor,
+        positions: Tensor,
+        straight: Tensor,
+        noise: torch.Generator | None = None,
+    ) -> Tensor:
+        """`(rows, FOLDS, scores)`. Training gives a source of `noise` for the hidden nodes."""
         first, *hidden = self.layers(weights)
         nodes = first.bias
         if positions.shape[1]:
@@ -133,6 +147,8 @@ class Ensemble:
         if straight.shape[1]:
             nodes = nodes.addmm(straight, first.base_weight)
         for knots, layer in zip(self.knots[1:], hidden, strict=True):
+            if noise is not None:
+                nodes = nodes + torch.empty_like(nodes).normal_(0, _NODE_NOISE, generator=noise)
             nodes = kan_linear(
                 nodes, knots, layer.coefficients, None, layer.base_weight, layer.bias
             )
@@ -144,7 +160,7 @@ class Ensemble:
 def fit_networks(
     problem: Problem, grid: Grid, random: np.random.Generator, progress: bool
 ) -> Networks:
-    """Train with AdamW, and keep each member's best moving average of its weights."""
+    """Train with AdamW, and keep each member's last good moving average of its weights."""
     ensemble, tuning = Ensemble(problem, grid), problem.tuning
     inputs, rows = ensemble.inputs(problem.x), len(problem.x)
     batch = min(rows, _batch_size(rows))
@@ -159,6 +175,8 @@ def fit_networks(
     held_out, lowest = np.zeros((len(tuning.x), problem.score_count)), np.full(FOLDS, np.inf)
     records: list[float] = []
     batches = _batches(problem, grid, inputs, batch, random)
+    noise = seeded(int(random.integers(2**31)))
+    shrunk = weights.detach()[:, : ensemble.shrunk_count]
     mixing = _tensor(problem.mixing) if problem.has_classes else None
     for step in tqdm(range(1, steps + 1), disable=not progress):
         # The rate falls over the last third, so a long run does not end on the batches' noise.
@@ -166,9 +184,10 @@ def fit_networks(
         optimiser.param_groups[0]["lr"] = _RATE * share
         positions, straight, targets, shares = next(batches)
         weights.grad = None
-        loss = _loss(ensemble.scores(weights, positions, straight), targets, shares, mixing)
+        loss = _loss(ensemble.scores(weights, positions, straight, noise), targets, shares, mixing)
         loss.backward()
         optimiser.step()
+        shrunk.copy_(F.softshrink(shrunk, _LASSO * _RATE * share))
         # Early on the average is shorter, so that it forgets the random start.
         average.lerp_(weights.detach(), max(1 / (_AVERAGED_CHECKS * period), 4 / (step + 3)))
         if step % period:
@@ -176,10 +195,9 @@ def fit_networks(
         scores = ensemble.scores(average, *(part[: len(tuning.x)] for part in inputs))
         own = scores.numpy()[np.arange(len(scores)), tuning.folds].astype(np.float64)
         losses = np.bincount(tuning.folds, tuning.losses(own), FOLDS)
-        improved = losses < lowest
-        lowest[improved] = losses[improved]
-        best = average.where(torch.from_numpy(improved)[:, None], best)
-        held_out[improved[tuning.folds]] = own[improved[tuning.folds]]
+        is_good, lowest = losses < _OVERSHOOT * lowest, np.fmin(lowest, losses)
+        best = average.where(torch.from_numpy(is_good)[:, None], best)
+        held_out[is_good[tuning.folds]] = own[is_good[tuning.folds]]
         history["train_loss"].append(problem.reported(loss.item()))
         history["test_loss"].append(problem.reported(losses.sum() / len(own)))
         history["reg"].append(0.0)
