@@ -18,7 +18,7 @@ from benchmarks.case import training
 from benchmarks.measure import Job, median_ms, peak_megabytes, settle
 from benchmarks.report import table, write_results
 
-FIT_STEPS = 2
+FIT_STEPS, SOLVE_STEPS = 2, 5
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,59 @@ def plotting(size: Size) -> Job:
     return job
 
 
+def chebyshev_step(size: Size) -> Job:
+    basis = kk.bases.Chebyshev(size.grid)
+    return training(kk.BasisKANLayer(size.width, size.width, basis=basis), rows(size))
+
+
+def conv_step(size: Size) -> Job:
+    """The batch counts pixels, of 8 × 8 images."""
+    layer = kk.FusedKANConv2d(size.width, size.width, 3, padding=1, grid_size=size.grid)
+    return training(layer, rows(size).view(-1, size.width, 8, 8))
+
+
+def noisy_table(size: Size) -> tuple[Tensor, Tensor]:
+    x = rows(size).double()
+    return x, x[:, 0] * x[:, 1] + x[:, 2].abs() + 0.3 * torch.randn(size.batch)
+
+
+def table_fit(size: Size) -> Job:
+    x, y = noisy_table(size)
+    return partial(kk.estimators.KANRegressor(random_state=0).fit, x.numpy(), y.numpy())
+
+
+def table_intervals(size: Size) -> Job:
+    x, _ = noisy_table(size)
+    fitted = table_fit(replace(size, batch=500))()
+    return partial(fitted.predict_interval, x.numpy(), 0.9)
+
+
+def discovery(size: Size) -> Job:
+    """All columns but two are decoys."""
+    x = rows(size).double() + 2
+    return partial(kk.discover, x, x[:, 0] * torch.exp(-x[:, 1]), seed=0, progress=False)
+
+
+def solving(size: Size) -> Job:
+    """u' = cos(t) and u(0) = 0, on fixed points; the width is the hidden layer's."""
+
+    def equation(model: nn.Module, t: Tensor) -> Tensor:
+        return torch.autograd.grad(model(t).sum(), t, create_graph=True)[0] - t.cos()
+
+    terms = [(equation, torch.rand(size.batch, 1)), (lambda model, t: model(t), [[0.0]])]
+    model = kk.KAN([1, size.width, 1], grid=size.grid, k=5, seed=0)
+    return lambda: kk.solve(model.copy(), terms, steps=SOLVE_STEPS, progress=False)
+
+
+def cells(size: Size) -> float:
+    return size.batch * size.width
+
+
+def solving_work(size: Size) -> float:
+    count = 2 * size.width * (size.grid + 5)
+    return size.batch * count**2 + count**3 / 3
+
+
 def edge_values(size: Size) -> float:
     """Every edge at every row. Local support keeps the grid out of this."""
     return size.batch * size.width**2
@@ -118,11 +171,17 @@ SUBJECTS = [
     layer(kk.FusedFastKANLayer, "num_grids", gaussian_work),
     layer(kk.FusedRBFLayer, None, edge_values),
     layer(kk.GroupKANLayer, "grid_size", edge_values),
+    Subject("Chebyshev layer", chebyshev_step, Size(1024, 64, 6), gaussian_work),
+    Subject("FusedKANConv2d", conv_step, Size(1024, 16, 8), spline_work),
     Subject("update_grid", grid_update, Size(1024, 32, 10), grid_work),
     Subject("fit, Adam", partial(fitting, "Adam"), Size(1000, 16, 5), spline_work, FIT_STEPS),
     Subject("fit, LM", partial(fitting, "LM"), Size(1000, 2, 3), marquardt_work, FIT_STEPS),
     Subject("prune", pruning, Size(1000, 16, 5), spline_work),
     Subject("plot", plotting, Size(1000, 3, 5), spline_work),
+    Subject("KANRegressor.fit", table_fit, Size(1000, 8), cells),
+    Subject("predict_interval", table_intervals, Size(1000, 8), cells),
+    Subject("discover", discovery, Size(1000, 2), cells),
+    Subject("solve", solving, Size(1000, 3, 5), solving_work, SOLVE_STEPS),
 ]
 
 

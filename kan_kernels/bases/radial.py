@@ -18,13 +18,12 @@ def profile(options: RbfOptions, distance: Tensor) -> Tensor:
 
 def profile_slope(options: RbfOptions, y: Tensor) -> Tensor:
     """The profile's derivative by d, from its value y."""
-    if options.kernel == _GAUSSIAN:
-        return -y
-    return -y.square() if options.kernel == _INVERSE_QUADRATIC else -0.5 * y**3
+    constant, power = slope_law(options)
+    return constant * (y if power == 1 else y**power)
 
 
-def profile_slope_growth(options: RbfOptions, y: Tensor) -> Tensor | int:
-    """The profile's second derivative by d, over its first."""
+def slope_law(options: RbfOptions) -> tuple[float, int]:
+    """The constant and the power for which the derivative by d is `constant · y^power`."""
     if options.kernel == _GAUSSIAN:
-        return -1
-    return -2 * y if options.kernel == _INVERSE_QUADRATIC else -1.5 * y.square()
+        return -1, 1
+    return (-1, 2) if options.kernel == _INVERSE_QUADRATIC else (-0.5, 3)

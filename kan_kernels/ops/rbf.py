@@ -5,11 +5,18 @@ from torch import Tensor
 
 from kan_kernels.backends import choice
 from kan_kernels.backends.cpu import rbf as cpu_rbf
-from kan_kernels.backends.interface import KernelCall, Needs, RbfFields, RbfInputs, Tensors
+from kan_kernels.backends.interface import (
+    KernelCall,
+    Needs,
+    RbfFields,
+    RbfInputs,
+    Tensors,
+    as_needed,
+)
 from kan_kernels.backends.reference import rbf as reference_rbf
 from kan_kernels.backends.tracing import is_final
 from kan_kernels.bases.options import RBF_KERNELS, RbfOptions
-from kan_kernels.bases.radial import profile_slope, profile_slope_growth
+from kan_kernels.bases.radial import profile_slope, slope_law
 from kan_kernels.ops.checks import check_centres, check_rows, check_tensor
 from kan_kernels.ops.fused_op import FusedOp
 from kan_kernels.ops.interface import Call, Layout, add
@@ -77,7 +84,7 @@ class RbfOp(FusedOp[RbfOptions]):
             by_rows += [] if by_x is None else [by_x]
             by_weights = list(map(add, by_weights, parts))
         by_x = torch.cat(by_rows) if len(by_rows) > 1 else next(iter(by_rows), None)
-        return like_inputs((by_x, *by_weights), inputs)
+        return as_needed((by_x, *by_weights), needs, inputs)
 
     def sample_gradients(
         self, call: Call[RbfOptions], samples: int, grad: Tensor, saved: Tensors
@@ -99,9 +106,7 @@ class RbfOp(FusedOp[RbfOptions]):
             by_log_sigmas = torch.einsum("sci,sci->sc", by_centres, differences) / 2
         elif wanted.log_sigmas:
             by_log_sigmas = by_centres * differences / 2
-        return like_inputs(
-            (None, by_centres if wanted.centres else None, by_log_sigmas), saved[:-1]
-        )
+        return as_needed((None, by_centres, by_log_sigmas), wanted, saved[:-1])
 
     def _hvp_along_x(
         self,
@@ -114,19 +119,21 @@ class RbfOp(FusedOp[RbfOptions]):
         """What a loss on the slopes by x needs, with one width per centre."""
         z, dx = RbfInputs._make(inputs), RbfInputs._make(directions).x
         y = self(call.backend, call.options, *z)
-        moved = grad * _distance_jvp(call, z, directions).to(y.dtype)
+        # Constants go into the small factors, which saves passes over the pairs.
+        constant, power = slope_law(call.options)
+        rates = _distance_jvp(call, z, (constant * power * dx, None, None)).to(y.dtype)
+        scaled = grad if power == 1 else grad * y ** (power - 1)
         # The profile's slope changes with d, which the backward kernel can follow.
-        bend = moved * profile_slope_growth(call.options, y)
+        bend = scaled * rates
         by_x, by_centres, by_log_sigmas = self.gradients(call, needs, bend, (*z, y.detach()))
         # The rest is from d's own rate of change, `2 Σ_i p (x - c) dx`, which is linear in x and c.
-        slope, weights = profile_slope(call.options, y), 2 * torch.exp(-z.log_sigmas).unsqueeze(1)
-        by_distance = grad * slope
+        by_distance, weights = scaled * y, 2 * constant * torch.exp(-z.log_sigmas)
         if by_x is not None:
-            by_x = by_x.addcmul(dx, by_distance @ weights)
+            by_x = by_x.addcmul(dx, (by_distance @ weights).unsqueeze(1))
         if by_centres is not None:
-            by_centres = by_centres.addcmul(weights, (dx.T @ by_distance).T, value=-1)
+            by_centres = by_centres.addcmul(weights.unsqueeze(1), by_distance.T @ dx, value=-1)
         if by_log_sigmas is not None:
-            by_log_sigmas = by_log_sigmas - (moved * slope).sum(0)
+            by_log_sigmas = by_log_sigmas.sub((bend * y).sum(0), alpha=1 / power)
         return by_x, by_centres, by_log_sigmas
 
 
@@ -134,14 +141,6 @@ def chunk_rows(centres: Tensor, others: int = 0) -> int:
     """How many rows make a chunk, if each has a value per centre and so many others."""
     most = _CPU_VALUES if centres.is_cpu else _GPU_VALUES
     return max(most // (centres.shape[0] + others), _LEAST_ROWS)
-
-
-def like_inputs(gradients: Tensors, inputs: Tensors) -> Tensors:
-    """Each gradient in its input's dtype."""
-    pairs = zip(gradients, inputs, strict=True)
-    return [
-        found if found is None or like is None else found.to(like.dtype) for found, like in pairs
-    ]
 
 
 def widened(tensors: Tensors) -> Tensors:

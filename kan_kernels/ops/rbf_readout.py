@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from kan_kernels.backends.interface import Needs, RbfFields, RbfInputs, Tensors
+from kan_kernels.backends.interface import Needs, RbfFields, RbfInputs, Tensors, as_needed
 from kan_kernels.bases.options import RbfOptions
 from kan_kernels.ops.checks import check_float, check_tensor
 from kan_kernels.ops.fused_op import FusedOp
 from kan_kernels.ops.interface import Call, Layout, add
-from kan_kernels.ops.rbf import chunk_rows, like_inputs, rbf, widened
+from kan_kernels.ops.rbf import chunk_rows, rbf, widened
 
 
 class _Inputs(NamedTuple):
@@ -77,7 +77,7 @@ class RbfReadoutOp(FusedOp[RbfOptions]):
             by_layer = rbf.sample_gradients(of_layer, samples, grad @ weight, (*layer, values))
         by_weight = grad.unsqueeze(2) * values.unsqueeze(1) if needs_weight else None
         found = (*(by_layer or [None] * 3), by_weight, grad.clone() if needs_bias else None)
-        return like_inputs(found, saved)
+        return as_needed(found, call.needs, saved)
 
     def run_forward(self, backend: str, options: RbfOptions, inputs: Tensors) -> Tensor:
         y = self.check(options, inputs).new_empty(self.output_layout(options, inputs).shape)
@@ -114,7 +114,9 @@ class RbfReadoutOp(FusedOp[RbfOptions]):
                 by_layer = list(map(add, by_layer, parts))
                 if by_x is not None and by_rows is not None:
                     by_x[rows] = by_rows
-        return like_inputs((by_x, *by_layer, by_weight, grad.sum(0) if needs_bias else None), saved)
+        return as_needed(
+            (by_x, *by_layer, by_weight, grad.sum(0) if needs_bias else None), needs, saved
+        )
 
 
 def check_readout(centres: Tensor, weight: Tensor, bias: Tensor | None) -> None:
