@@ -1,11 +1,11 @@
 // How a kernel becomes callable from Python.
 //
-// A kernel takes one struct whose fields are all 64 bits wide: integers and pointers. Python owns
-// every check and every tensor, and calls `kernel(float_bytes, *fields)`. A field is an integer,
-// None for null, or a tensor, and a tuple stands for its entries. A tensor becomes the address of
-// its values: of a copy, unless they are contiguous floats of `float_bytes` each, where 0 takes any
-// type. So what a kernel writes must need no copy. The kernel returns null, or a message that
-// becomes a RuntimeError.
+// A kernel takes one struct whose fields are all 64 bits wide: integers, pointers and doubles.
+// Python owns every check and every tensor, and calls `kernel(float_bytes, *fields)`. A field is an
+// integer, None for null, or a tensor, and a tuple stands for its entries. A tensor becomes the
+// address of its values: of a copy, unless they are contiguous floats of `float_bytes` each, where
+// 0 takes any type. So what a kernel writes must need no copy. The kernel returns null, or a
+// message that becomes a RuntimeError.
 #pragma once
 
 #include <cstdint>

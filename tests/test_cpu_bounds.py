@@ -81,7 +81,7 @@ def test_edge_kernels(shape, degree, dtype, choices):
 
 @settings(max_examples=40)
 @given(st.tuples(batches, widths, widths, grids), st.integers(1, 5), dtypes)
-def test_group_and_block_kernels(shape, degree, dtype):
+def test_group_block_and_fastkan_kernels(shape, degree, dtype):
     batch, in_features, out_features, grid = shape
     torch.manual_seed(degree)
     options = {"grid_size": grid, "spline_order": degree, "dtype": dtype}
@@ -90,7 +90,8 @@ def test_group_and_block_kernels(shape, degree, dtype):
     block.mask[-1, -1] = False
     x = torch.randn(batch, in_features, dtype=dtype)
     spoiled = spoil(x)
-    for layer in (group, block):
+    centres = {"num_grids": 2 + grid % 9, "layernorm": True, "dtype": dtype}
+    for layer in (group, block, kk.FusedFastKANLayer(in_features, out_features, **centres)):
         assert not gradients(layer, x)[0][spoiled].isfinite().any()
 
 

@@ -168,13 +168,12 @@ def test_a_group_layer_is_a_kan_layer_with_shared_curves(rows):
     )
 
 
-@pytest.mark.parametrize("kind", [kk.GroupKANLayer, kk.FusedFastKANLayer])
-def test_a_large_product_through_onednn_gives_the_same_derivatives(kind, monkeypatch):
-    layer, x = kind(70, 90), torch.randn(2, 900, 70, requires_grad=True)
+def test_a_large_product_through_onednn_gives_the_same_derivatives(monkeypatch):
+    layer, x = kk.GroupKANLayer(70, 90), torch.randn(2, 900, 70, requires_grad=True)
 
     def results(onednn):
         monkeypatch.setattr(products, "_ONEDNN_IS_FASTER", onednn)
-        assert products.onednn_pays(x, torch.empty(70, 90)) is onednn
+        assert products.onednn_pays(x, layer.linear.weight) is onednn
         y = layer(x).add_(1)
         (slopes,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
         return y, slopes, *torch.autograd.grad(slopes.square().sum(), list(layer.parameters()))

@@ -10,6 +10,10 @@ from tests.cases import make_inputs
 from tests.drop_in.layers import gradients
 
 
+def network(*width):
+    return kk.KAN(list(width), seed=0)
+
+
 @pytest.fixture(params=[1, 3, 16])
 def threads(request, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
@@ -39,7 +43,17 @@ def test_rbf_kernels(threads, shape):
     assert not mismatches(derivatives(functional.rbf), inputs)
 
 
-@pytest.mark.parametrize("make", [kk.FusedKANLayer, kk.FusedFastKANLayer, kk.FusedRBFLayer])
+@pytest.mark.parametrize("make", [kk.FusedFastKANLayer, kk.GroupKANLayer, network])
+def test_kernels_with_steps_around_the_edges(threads, make):
+    layer, x = make(21, 30).double(), torch.randn(3000, 21).double()
+    with kk.use_backend("reference"):
+        expected = gradients(layer, x)
+    torch.testing.assert_close(gradients(layer, x), expected)
+
+
+@pytest.mark.parametrize(
+    "make", [kk.FusedKANLayer, kk.FusedFastKANLayer, kk.FusedRBFLayer, kk.GroupKANLayer, network]
+)
 def test_results_do_not_depend_on_which_thread_takes_a_task(threads, make):
     layer, x = make(70, 24), torch.randn(5000, 70)
     first = gradients(layer, x)

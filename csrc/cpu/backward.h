@@ -15,6 +15,26 @@ struct OutputGradient {
   ~OutputGradient() = default;
 };
 
+// The gradient as a plain matrix, [sample][output].
+template <class T>
+class GradientMatrix final : public OutputGradient<T> {
+ public:
+  GradientMatrix(const T* grad, int64_t outputs) : grad_(grad), outputs_(outputs) {}
+
+  void read(Range samples, Range chunk, T* rows, int64_t stride) override {
+    const int64_t outputs = outputs_, size = chunk.size(), whole = size - size % kLanes<T>;
+    const T* from = grad_ + samples.begin * outputs + chunk.begin;
+    for (int64_t b = 0; b < samples.size(); ++b, from += outputs, rows += stride) {
+      for (int64_t at = 0; at < whole; at += kLanes<T>) store(rows + at, load(from + at));
+      if (whole < size) store(rows + whole, load(from + whole, size - whole));
+    }
+  }
+
+ private:
+  const T* const grad_;
+  const int64_t outputs_;
+};
+
 // The sum of one vector from each of so many rows.
 template <class T>
 Vec<T> sum_rows(const T* rows, int64_t count, int64_t stride) {
@@ -37,6 +57,7 @@ struct BackwardTask {
   OutputGradient<T>& grad;
   Range samples, inputs;
   Gradients<T> into;
+  T* by_base_x = nullptr;  // for a layer with a `base_x`, which only `backward_dense` serves
 
   // How many outputs a pass over the inputs takes, if their gradient may fill so many bytes.
   int64_t outputs_within(int64_t bytes, int64_t tile) const {

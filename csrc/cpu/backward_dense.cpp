@@ -85,13 +85,14 @@ class DenseBackward {
         reader_(layer_, tile_, task.inputs, task.into.coefficients, task.into.x),
         input_stride_(tile_ / L * reader_.record_size() + kLine),
         x_gradient_(layer_, tile_, task.inputs, task.into.x),
+        base_gradient_(layer_, task.by_base_x ? tile_ : 0, task.inputs, task.by_base_x),
         records_(group_ * input_stride_),
         grad_(tile_ * block_),
         transposed_(task.into.x ? tile_ * block_ : 0),
         weights_((group_ * rows_ + constants_) * stride_),
         grad_sums_(block_),
         by_terms_(group_ * rows_ * kChunk),
-        by_x_(group_ * tile_),
+        by_x_(2 * group_ * tile_),
         value_offsets_(group_ * rows_),
         weight_offsets_(group_ * rows_) {
     list_varying_terms(layer_, group_, input_stride_, value_offsets_.get());
@@ -140,7 +141,8 @@ class DenseBackward {
     const LeftMatrix<T> weights{weights_.get(), weight_offsets_.get(), inputs.size() * rows_,
                                 outputs.size(), L};
     const int64_t rows = rows_, tile = tile_, input_stride = input_stride_;
-    T* const by_x = by_x_.get();
+    const bool base_apart = layer_.base_x;
+    T *const by_x = by_x_.get(), *const by_base = by_x + group_ * tile;
     for (int64_t b = 0; b < samples.size(); b += kChunk) {
       const int64_t size = min(kChunk, samples.size() - b);
       multiply(weights, &transposed_[b * block_], size, by_terms_.get(), kChunk);
@@ -151,17 +153,23 @@ class DenseBackward {
         for (int64_t n = 0; n < inputs.size(); ++n, slopes += input_stride) {
           Vec<T> sum{};
           KAN_UNROLL_4
-          for (int64_t j = 0; j < rows; ++j, by_term += kChunk)
+          for (int64_t j = 0; j < rows - base_apart; ++j, by_term += kChunk)
             sum += load(slopes + j * L) * load(by_term);
           store(by_x + n * tile + b + at, sum);
+          if (!base_apart) continue;
+          store(by_base + n * tile + b + at, load(slopes + (rows - 1) * L) * load(by_term));
+          by_term += kChunk;
         }
       }
     }
-    for (int64_t n = 0; n < inputs.size(); ++n) {
-      std::memcpy(x_gradient_.column(inputs.begin + n), &by_x_[n * tile_],
-                  round_up(samples.size(), L) * sizeof(T));
-      x_gradient_.finish(samples, inputs.begin + n, outputs.begin > 0);
-    }
+    const auto hand_over = [&](const InputGradient<T>& gradient, const T* columns) {
+      for (int64_t i = inputs.begin; i < inputs.end; ++i, columns += tile) {
+        std::memcpy(gradient.column(i), columns, round_up(samples.size(), L) * sizeof(T));
+        gradient.finish(samples, i, outputs.begin > 0);
+      }
+    };
+    hand_over(x_gradient_, by_x);
+    if (task_.by_base_x) hand_over(base_gradient_, by_base);
   }
 
   void add_weight_gradient(Range samples, Range inputs, Range outputs) {
@@ -186,7 +194,7 @@ class DenseBackward {
   const int64_t stride_;                // between rows of `weights_`
   const TileReader<T> reader_;
   const int64_t input_stride_;  // between the records of two inputs, which share no cache set
-  const InputGradient<T> x_gradient_;
+  const InputGradient<T> x_gradient_, base_gradient_;
   Buffer<T> records_, grad_;
   Buffer<T> transposed_;  // [chunk of samples][output][sample]
   Buffer<T> weights_;     // [input][row][output], and then their gradient

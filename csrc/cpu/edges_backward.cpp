@@ -13,26 +13,6 @@ struct BackwardArguments {
   Gradients<void> gradients;
 };
 
-// The gradient as a plain matrix, [sample][output].
-template <class T>
-class GradientMatrix final : public OutputGradient<T> {
- public:
-  GradientMatrix(const T* grad, int64_t outputs) : grad_(grad), outputs_(outputs) {}
-
-  void read(Range samples, Range chunk, T* rows, int64_t stride) override {
-    const int64_t outputs = outputs_, size = chunk.size(), whole = size - size % kLanes<T>;
-    const T* from = grad_ + samples.begin * outputs + chunk.begin;
-    for (int64_t b = 0; b < samples.size(); ++b, from += outputs, rows += stride) {
-      for (int64_t at = 0; at < whole; at += kLanes<T>) store(rows + at, load(from + at));
-      if (whole < size) store(rows + whole, load(from + whole, size - whole));
-    }
-  }
-
- private:
-  const T* const grad_;
-  const int64_t outputs_;
-};
-
 // by_weights[row][o] = Σ_b term[row][b] grad[o][b], picking each row's term out of the windows.
 template <class T, int Outputs, int Window>
 void sum_narrow_rows(const Layer<T>& layer, const T* records, int64_t record_size, int64_t vectors,

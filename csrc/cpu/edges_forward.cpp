@@ -91,9 +91,9 @@ void forward_few(const Layer<T>& layer, const Stored* coefficients, const T* bia
     for (int64_t i = 0; i < layer.in; ++i) {
       if (!across) reader.read(samples, i, records.get(), record_size);
       for (int64_t b = 0; across && i % L == 0 && b < samples.size(); ++b) {
-        const int64_t at = (samples.begin + b) * layer.in + i;
-        reader.write_across(layer.knots + i * layer.knot_count, layer.x + at,
-                            layer.factor ? layer.factor + at : nullptr, layer.in - i,
+        const Points<T> all{layer.x, layer.factor, layer.base_x};
+        reader.write_across(layer.knots + i * layer.knot_count,
+                            all.from((samples.begin + b) * layer.in + i), layer.in - i,
                             &records[b * record_size]);
       }
       const bool starts_group = i % kGroup == 0,

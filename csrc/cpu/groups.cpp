@@ -66,9 +66,9 @@ class GroupWalk {
   template <class Body>
   void for_each_tile(Body body) const {
     Range{0, block_.size() * columns_.size()}.in_pieces(kNarrowTile, L, [&](Range points) {
-      evaluator.write(layer_.knots + group_ * layer_.knot_count, &x_[points.begin],
-                      layer_.factor ? &factor_[points.begin] : nullptr, points.size(),
-                      records_.get(), evaluator.record_size());
+      const Points<T> all{x_.get(), layer_.factor ? factor_.get() : nullptr, nullptr};
+      evaluator.write(layer_.knots + group_ * layer_.knot_count, all.from(points.begin),
+                      points.size(), records_.get(), evaluator.record_size());
       body(points, records_.get());
     });
   }

@@ -26,6 +26,7 @@ struct Layer : BasisShape<T> {
   int64_t threads, batch, in, out;
   int64_t rows;  // of one input's weights: the coefficients, then the base weight
   const T *x, *factor, *knots, *scale, *base_weight;
+  const T* base_x = nullptr;  // what the base branch reads, if that is not x
   int64_t storage;
   const void* coefficients;
 
@@ -56,6 +57,12 @@ struct Layer : BasisShape<T> {
   double cycles() const {
     const double vectors = ceil_div(out, L);
     return double(in) * (batch * (4 + this->terms * vectors) + 3 * rows * vectors);
+  }
+
+  // Among how many threads to share the rows, in a step of so many cycles before or after the
+  // edges. With as many as those have, each row stays in one core's cache.
+  int64_t row_parts(double step_cycles) const {
+    return batch < 128 ? 1 : min(useful_threads(threads, std::fmin(cycles(), step_cycles)), batch);
   }
 
   // Copies input i's weights for a chunk of outputs, with the scale applied, to `rows` rows that
@@ -153,22 +160,23 @@ class TileReader : public BasisEvaluator<T> {
         layer_(layer),
         inputs_(inputs),
         stride_(column_stride(tile)),
-        columns_(2 * kGroup * stride_) {}
+        columns_((layer.base_x ? 3 : 2) * kGroup * stride_) {}
 
   // An odd number of cache lines, so that columns do not evict each other.
   static int64_t column_stride(int64_t tile) { return (ceil_div(tile, kGroup) | 1) * kGroup; }
 
   void read(Range samples, int64_t i, T* records, int64_t record_stride) const {
     const int64_t place = (i - inputs_.begin) % kGroup;
-    T *x = columns_.get(), *factor = layer_.factor ? x + kGroup * stride_ : nullptr;
-    if (place == 0) {
-      const int64_t corner = samples.begin * layer_.in + i, width = min(kGroup, inputs_.end - i);
-      load_columns(layer_.x + corner, layer_.in, samples.size(), width, x, stride_);
-      if (factor)
-        load_columns(layer_.factor + corner, layer_.in, samples.size(), width, factor, stride_);
-    }
-    this->write(layer_.knots + i * layer_.knot_count, x + place * stride_,
-                factor ? factor + place * stride_ : nullptr, samples.size(), records,
+    const int64_t corner = samples.begin * layer_.in + i, width = min(kGroup, inputs_.end - i);
+    const auto column = [&](const T* matrix, int slot) -> const T* {
+      if (!matrix) return nullptr;
+      T* const columns = &columns_[slot * kGroup * stride_];
+      if (place == 0)
+        load_columns(matrix + corner, layer_.in, samples.size(), width, columns, stride_);
+      return columns + place * stride_;
+    };
+    const Points<T> points{column(layer_.x, 0), column(layer_.factor, 1), column(layer_.base_x, 2)};
+    this->write(layer_.knots + i * layer_.knot_count, points, samples.size(), records,
                 record_stride);
   }
 

@@ -286,8 +286,10 @@ void write_local_basis(const Knots& knots, const BasisShape<T>& shape, const Job
 
 // What follows the basis, whichever way it was written.
 template <class T>
-void finish(const BasisShape<T>& shape, const T* factor, const Job<T>& job) {
+void finish(const BasisShape<T>& shape, const Points<T>& points, Job<T> job) {
   constexpr int L = kLanes<T>;
+  const T* const factor = points.factor;
+  if (points.base_x) job.x = points.base_x;
   if (shape.options.basis == kTaperedSpline)
     slide_windows<T>(shape.window, shape.count - shape.window, job);
   if (shape.has_base) write_base(shape.options.activation, shape.window, job);
@@ -324,11 +326,11 @@ BasisShape<T>::BasisShape(const EdgeOptions& options, int64_t knot_count, bool h
 }
 
 template <class T>
-void BasisEvaluator<T>::write(const T* knots, const T* x, const T* factor, int64_t samples,
-                              T* records, int64_t stride) const {
+void BasisEvaluator<T>::write(const T* knots, Points<T> points, int64_t samples, T* records,
+                              int64_t stride) const {
   constexpr int L = kLanes<T>;
   const EdgeOptions& options = shape_.options;
-  const Job<T> job{x,
+  const Job<T> job{points.x,
                    ceil_div(samples, L),
                    records,
                    stride,
@@ -337,7 +339,7 @@ void BasisEvaluator<T>::write(const T* knots, const T* x, const T* factor, int64
                    int(options.derivative + !values_)};
   if (shape_.is_global) {
     write_global_basis(shape_, job);
-    return finish(shape_, factor, job);
+    return finish(shape_, points, job);
   }
 
   const int count = shape_.knot_count;
@@ -347,7 +349,7 @@ void BasisEvaluator<T>::write(const T* knots, const T* x, const T* factor, int64
     if (even.is_even) {
       with_constant<2, kMaxDegree>(options.degree,
                                    [&](auto degree) { write_even_bsplines<T, degree>(even, job); });
-      return finish(shape_, factor, job);
+      return finish(shape_, points, job);
     }
   }
 
@@ -365,16 +367,17 @@ void BasisEvaluator<T>::write(const T* knots, const T* x, const T* factor, int64
   } else {
     write_local_basis(Knots<T, 0>(padded, count, padding), shape_, job);
   }
-  finish(shape_, factor, job);
+  finish(shape_, points, job);
 }
 
 template <class T>
-void BasisEvaluator<T>::write_across(const T* knots, const T* x, const T* factor, int64_t inputs,
+void BasisEvaluator<T>::write_across(const T* knots, Points<T> points, int64_t inputs,
                                      T* record) const {
   constexpr int L = kLanes<T>;
-  T padded[2 * L];
-  store(padded, load(x, inputs));
-  if (factor) store(padded + L, load(factor, inputs));
+  T padded[3 * L], *room = padded;
+  for (const T** values : {&points.x, &points.factor, &points.base_x}) {
+    if (*values) store(room, load(*values, inputs)), *values = room, room += L;
+  }
   const Job<T> job{padded,
                    1,
                    record,
@@ -390,7 +393,7 @@ void BasisEvaluator<T>::write_across(const T* knots, const T* x, const T* factor
   } else {
     write_local_basis(KnotsAcross<T>{{}, count, knots, lanes * count}, shape_, job);
   }
-  finish(shape_, factor ? padded + L : nullptr, job);
+  finish(shape_, points, job);
 }
 
 template struct BasisShape<float>;

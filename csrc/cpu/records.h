@@ -49,6 +49,18 @@ struct BasisShape {
   bool slopes_cancel() const { return options.basis == kLinearSpline && options.derivative >= 0; }
 };
 
+// Where a basis is evaluated. All but x may be null.
+template <class T>
+struct Points {
+  const T* x;
+  const T* factor;  // multiplies the values and the slopes
+  const T* base_x;  // takes x's place in the base activation
+
+  Points from(int64_t offset) const {
+    return {x + offset, factor ? factor + offset : nullptr, base_x ? base_x + offset : nullptr};
+  }
+};
+
 // Writes records. A new basis is added in records.cpp, and no kernel has to know of it.
 template <class T>
 class BasisEvaluator {
@@ -62,13 +74,11 @@ class BasisEvaluator {
   int64_t record_size() const { return (1 + shape_.terms * (values_ + slopes_)) * kLanes<T>; }
   int64_t slope_offset() const { return (1 + shape_.terms * values_) * kLanes<T>; }
 
-  // Writes a record every `stride` entries, for `samples` values of x, read as whole vectors.
-  // Values and slopes are multiplied by `factor`, if there is one.
-  void write(const T* knots, const T* x, const T* factor, int64_t samples, T* records,
-             int64_t stride) const;
+  // Writes a record every `stride` entries, for so many points, which are read as whole vectors.
+  void write(const T* knots, Points<T> points, int64_t samples, T* records, int64_t stride) const;
 
   // One record whose lanes are up to kLanes `inputs` of a single sample.
-  void write_across(const T* knots, const T* x, const T* factor, int64_t inputs, T* record) const;
+  void write_across(const T* knots, Points<T> points, int64_t inputs, T* record) const;
 
  private:
   const BasisShape<T> shape_;

@@ -34,8 +34,7 @@ void map_columns(const Layer<T>& layer, int64_t columns, const T* from, const vo
     std::memcpy(&first[at], a, columns * sizeof(T));
     std::memcpy(&second[at], b, columns * sizeof(T));
   }
-  // With as many threads as the edges have, each row stays in one core's cache.
-  const int64_t parts = rows < 128 ? 1 : useful_threads(threads, min(layer.cycles(), 4 * size));
+  const int64_t parts = layer.row_parts(4. * size);
   run_tasks(parts, threads, [&, from, to, period](int64_t part) {
     const T *const a = first.get(), *const b = second.get();
     const Range own = Range{0, size}.part(part, parts, period);

@@ -43,8 +43,8 @@ def kernels_for(requested: str, call: KernelCall) -> Kernels:
 
 def is_cpu_kernel(requested: str, call: KernelCall) -> bool:
     """Whether the C++ back end is to run this call. It has a few kernels that the others lack."""
-    requested = AUTO if requested == AUTOTUNE else requested  # there is no rival to time
-    return call.x.is_cpu and requested in (AUTO, "cpu") and choose(requested, call) == "cpu"
+    may_be = call.x.is_cpu and requested in (AUTO, AUTOTUNE, "cpu")
+    return may_be and choose(requested, call) == "cpu"
 
 
 def choose(requested: str, call: KernelCall) -> str:

@@ -33,6 +33,14 @@ class Scaling(NamedTuple):
     offset: Tensor  # (out,)
 
 
+class Norm(NamedTuple):
+    """A LayerNorm over a layer's inputs."""
+
+    weight: Tensor
+    bias: Tensor
+    epsilon: float
+
+
 class BasisInputs(NamedTuple):
     x: Tensor
     knots: Tensor

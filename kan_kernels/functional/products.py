@@ -1,4 +1,4 @@
-"""The plain matrix products inside layers."""
+"""The plain matrix product of a group layer."""
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 
 def onednn_pays(x: Tensor, weight: Tensor) -> bool:
-    """Whether `onednn_linear` is the faster way to multiply `(..., in)` by that matrix."""
+    """Whether `onednn_linear` is the faster way to multiply `(..., in)` by `(out, in)`."""
     if not (_ONEDNN_IS_FASTER and weight.numel() >= _LEAST_WEIGHTS) or is_exported():
         return False
     if not (x.is_cpu and x.dtype is weight.dtype is torch.float32) or x.is_nested or is_autocast(x):

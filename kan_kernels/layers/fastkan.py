@@ -3,14 +3,20 @@
 import torch
 from torch import Tensor, nn
 
+from kan_kernels.backends.interface import EdgeInputs, Norm
 from kan_kernels.bases.arguments import finite_range, positive_int
 from kan_kernels.bases.bspline import even_knots
-from kan_kernels.bases.options import compute_dtype
-from kan_kernels.functional.activations import Activation, activate, check_activation
+from kan_kernels.bases.options import GAUSSIAN, EdgeOptions, compute_dtype
+from kan_kernels.functional.activations import (
+    Activation,
+    activate,
+    check_activation,
+    fused_activation,
+)
 from kan_kernels.functional.arguments import check_input, map_rows
 from kan_kernels.functional.gaussians import gaussian_linear
-from kan_kernels.functional.products import onednn_linear, onednn_pays
-from kan_kernels.layers.base import Device, FusedLayer, Generator, empty_parameter
+from kan_kernels.layers.base import Device, FusedLayer, Generator, empty_parameter, is_plain
+from kan_kernels.ops.fastkan import fastkan
 
 _LEAST_NORMALISED_INPUTS = 4  # LayerNorm takes away two degrees of freedom
 
@@ -104,15 +110,17 @@ class FusedFastKANLayer(FusedLayer):
         return map_rows(self._normalised_rows, input, (self.layernorm, coefficients))
 
     def _normalised_rows(self, x: Tensor, layernorm: nn.Module, coefficients: Tensor) -> Tensor:
-        """The two branches read different inputs here, so the base branch is a product apart."""
-        y = gaussian_linear(layernorm(x), self.centres, coefficients, self.bias)
-        base_weight = self.base_weight
-        if base_weight is None:
-            return y
-        base = activate(self.base_activation, x)
-        if onednn_pays(base, base_weight):
-            return y + onednn_linear(base, base_weight.T)
-        return y.addmm(base, base_weight)
+        """The two branches read different inputs here."""
+        centres, base_weight, bias = self.centres, self.base_weight, self.bias
+        fused = None if base_weight is None else fused_activation(self.base_activation)
+        if fused is not None and centres.dim() == 1 and (norm := _plain_norm(layernorm)):
+            knots = centres.expand(self.in_features, -1)
+            layer = EdgeInputs(x, None, knots, coefficients, None, base_weight, bias)
+            y = fastkan(EdgeOptions(GAUSSIAN, 0, fused), layer, norm)
+            if y is not None:
+                return y
+        y = gaussian_linear(layernorm(x), centres, coefficients, bias)
+        return y if base_weight is None else y.addmm(activate(self.base_activation, x), base_weight)
 
     def check_buffer(self, name: str, value: Tensor) -> None:
         steps = value.double().diff()
@@ -124,3 +132,12 @@ class FusedFastKANLayer(FusedLayer):
             f"{super().extra_repr()}, bias={self.bias is not None}, num_grids={self.num_grids}, "
             f"base_activation={self.base_activation!r}"
         )
+
+
+def _plain_norm(module: nn.Module) -> Norm | None:
+    """The LayerNorm's weights, if a kernel may stand in for calling it."""
+    if torch.compiler.is_compiling() or type(module) is not nn.LayerNorm:
+        return None
+    weight, bias = module.weight, module.bias
+    plain = weight is not None and bias is not None and is_plain(module, nn.LayerNorm)
+    return Norm(weight, bias, module.eps) if plain else None

@@ -58,8 +58,9 @@ class GroupsOp(EdgeRules[EdgeOptions]):
         return edge_multiply_adds(options, z.x.numel(), z.coefficients.unsqueeze(2), z.base_weight)
 
     def run_forward(self, backend: str, options: EdgeOptions, inputs: Tensors) -> Tensor:
-        weights, z = self.check(options, inputs), EdgeInputs._make(inputs)
-        if choice.is_cpu_kernel(backend, KernelCall(self.name, options, z.x, weights, inputs)):
+        self.check(options, inputs)
+        z = EdgeInputs._make(inputs)
+        if _has_own_kernel(backend, options, z):
             return kernels.forward(options, *inputs)
         return _map_groups(lambda edge: edges.run_forward(backend, options, edge), z)
 
@@ -68,7 +69,7 @@ class GroupsOp(EdgeRules[EdgeOptions]):
     ) -> Tensors:
         weights, z = self.check_backward(call.options, needs, grad, saved), EdgeInputs._make(saved)
         needs = EdgeFields._make(needs)
-        if choice.is_cpu_kernel(call.backend, KernelCall(self.name, call.options, z.x, weights, z)):
+        if _has_own_kernel(call.backend, call.options, z):
             return kernels.backward(call.options, needs, grad, *saved)
         of_edge, parts = Call(edges, call.backend, call.options), _split(grad, len(weights))
         found = [
@@ -111,6 +112,11 @@ def group_sizes(inputs: int, count: int) -> list[int]:
     """As `torch.tensor_split` cuts them."""
     size, larger = divmod(int(inputs), count)
     return [size + (group < larger) for group in range(count)]
+
+
+def _has_own_kernel(backend: str, options: EdgeOptions, z: EdgeInputs) -> bool:
+    backend = choice.AUTO if backend == choice.AUTOTUNE else backend  # it has no rival to time
+    return choice.is_cpu_kernel(backend, KernelCall(GroupsOp.name, options, z.x, z.coefficients, z))
 
 
 def _split(values: Tensor, count: int) -> Sequence[Tensor]:

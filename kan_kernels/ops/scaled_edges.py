@@ -10,56 +10,42 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from kan_kernels.backends import choice
 from kan_kernels.backends.cpu import scaled_edges as kernels
 from kan_kernels.backends.interface import (
     NO_EDGE_GRADIENTS,
     EdgeFields,
     EdgeInputs,
-    KernelCall,
     Scaling,
     Tensors,
 )
-from kan_kernels.backends.tracing import is_autocast, is_final, is_plain_eager, without_autocast
+from kan_kernels.backends.tracing import is_final, without_autocast
 from kan_kernels.bases.options import EdgeOptions
-from kan_kernels.compat import is_transformed
 from kan_kernels.ops.edges import edges
-from kan_kernels.ops.interface import Call, add
+from kan_kernels.ops.interface import add
 from kan_kernels.ops.reverse import Context
+from kan_kernels.ops.shortcuts import are_vectors, shortcut_call
 
 
 def scaled_edges(options: EdgeOptions, layer: EdgeInputs, scaling: Scaling) -> Tensor | None:
     """The result, or None if the caller has to compose it from torch's calls and `edges`."""
-    x, knots, coefficients = layer.x, layer.knots, layer.coefficients
-    if is_transformed() or not (is_plain_eager(layer + scaling) and _suits(layer, scaling)):
-        return None
-    if knots.dtype is not x.dtype:
-        return None
-    backend = choice.request(knots)
-    edges.check(options, layer)
-    call = KernelCall(edges.name, options, x, coefficients, layer)
-    if backend == choice.AUTOTUNE or not choice.is_cpu_kernel(backend, call):
+    call = shortcut_call(options, layer, scaling) if _suits(layer, scaling) else None
+    if call is None:
         return None
     if not torch.is_grad_enabled():
         return kernels.forward(options, layer, scaling)[0]
-    return _ScaledEdges.apply(*layer, Call(edges, backend, options), scaling)[0]
+    if any(each is not None and each.requires_grad for each in scaling):
+        return None
+    return _ScaledEdges.apply(*layer, call, scaling)[0]
 
 
 def _suits(layer: EdgeInputs, scaling: Scaling) -> bool:
-    """Whether nothing has to be cast or broadcast, and the scaling is constant."""
-    x, dtype = layer.x, layer.coefficients.dtype
-    inputs, _, outputs = layer.coefficients.shape
-    shift, divisor, mask, gain, offset = scaling
-    if not (x.dtype is dtype and dtype.itemsize >= 4 and x.is_cpu) or is_autocast(x):
-        return False
-    for values, size in ((shift, inputs), (divisor, inputs), (gain, outputs), (offset, outputs)):
-        if values is None:
-            continue
-        if values.dtype is not dtype or values.shape != (size,):
-            return False
-        if values.requires_grad or not values.is_cpu:
-            return False
-    return mask.is_cpu and mask.dtype is torch.bool and mask.shape == (inputs, outputs)
+    """Whether no part of the scaling has to be cast or broadcast."""
+    (inputs, _, outputs), dtype, mask = layer.coefficients.shape, layer.knots.dtype, scaling.mask
+    return (
+        are_vectors((scaling.shift, scaling.divisor), inputs, dtype)
+        and are_vectors((scaling.gain, scaling.offset), outputs, dtype)
+        and (mask.is_cpu and mask.dtype is torch.bool and mask.shape == (inputs, outputs))
+    )
 
 
 class _ScaledEdges(Function):

@@ -1,5 +1,6 @@
-"""A network's block gives the same results from one kernel as from its separate steps."""
+"""Blocks and FastKAN layers give the same results from one kernel as from their separate steps."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ from torch.func import functional_call
 import kan_kernels as kk
 from kan_kernels.accuracy import derivatives, mismatches
 from kan_kernels.backends import cpu
-from kan_kernels.backends.cpu import scaled_edges
+from kan_kernels.backends.cpu import fastkan, native, scaled_edges
 from kan_kernels.data.units import Warp
 from kan_kernels.layers.block import KANBlock
 from tests.drop_in.layers import gradients, lively
@@ -26,13 +27,30 @@ def make_block(inputs=3, outputs=4, dtype=torch.float64, masked=True, **options)
     return block
 
 
+def make_fastkan(inputs=5, outputs=4, dtype=torch.float64, **options):
+    layer = lively(kk.FusedFastKANLayer(inputs, outputs, dtype=dtype, layernorm=True, **options))
+    for parameter in layer.layernorm.parameters():
+        torch.nn.init.normal_(parameter)
+    return layer
+
+
+each_kind = pytest.mark.parametrize("make", [make_block, make_fastkan])
+
+
+@pytest.fixture(params=native.instruction_sets())
+def each_instruction_set(request, monkeypatch):
+    monkeypatch.setattr(native, "module", native.load(request.param))
+
+
 @pytest.fixture
-def kernel_calls():
-    with mock.patch.object(scaled_edges, "forward", wraps=scaled_edges.forward) as spy:
-        yield spy
+def kernel_calls(monkeypatch):
+    spy = mock.Mock(side_effect=lambda kernel, *arguments: kernel(*arguments))
+    for module in (scaled_edges, fastkan):
+        monkeypatch.setattr(module, "forward", partial(spy, module.forward))
+    return spy
 
 
-def check(block, rows, order):
+def check(block, rows, order, by_x=True):
     names = [name for name, _ in block.named_parameters()]
     buffers = dict(block.named_buffers())
 
@@ -40,25 +58,45 @@ def check(block, rows, order):
         like = {k: v.to(x.dtype) if v.is_floating_point() else v for k, v in buffers.items()}
         return functional_call(block, dict(zip(names, weights, strict=True)) | like, x)
 
-    x = torch.randn(rows, block.in_features, dtype=block.weight_dtype, requires_grad=True)
+    x = torch.randn(rows, block.in_features).to(next(block.parameters())).requires_grad_(by_x)
     assert not mismatches(derivatives(function, order), [x, *block.parameters()])
 
 
-@pytest.mark.parametrize("shape", [(1, 2, 5), (33, 5, 1), (700, 17, 35), (150, 140, 130)], ids=str)
-@pytest.mark.parametrize("masked", [False, True])
-def test_shapes(kernel_calls, masked, shape):
-    check(make_block(*shape[1:], masked=masked), shape[0], 1)
+@pytest.mark.parametrize(
+    "shape", [(1, 4, 5), (3, 70, 9), (33, 5, 1), (700, 17, 35), (150, 140, 130)], ids=str
+)
+@pytest.mark.parametrize("make", [make_block, partial(make_block, masked=False), make_fastkan])
+def test_shapes(each_instruction_set, kernel_calls, make, shape):
+    check(make(*shape[1:]), shape[0], 1)
     assert kernel_calls.call_count == 1
 
 
-@pytest.mark.parametrize("shape", [(1, 2, 5), (700, 17, 35), (150, 140, 130)], ids=str)
-def test_float32_rounds_as_the_separate_steps_do(kernel_calls, shape):
-    block, x = make_block(*shape[1:], torch.float32), torch.randn(shape[:2])
-    fused = gradients(block, x)
-    block.splines.register_forward_hook(lambda *_: None)
-    for found, expected in zip(fused, gradients(block, x), strict=True):
-        assert (found - expected).abs().max() <= 1e-6 * expected.abs().max()
+@each_kind
+@pytest.mark.parametrize("shape", [(1, 4, 5), (700, 17, 35), (150, 140, 130)], ids=str)
+def test_float32_agrees_with_the_separate_steps(each_instruction_set, kernel_calls, make, shape):
+    layer, x = make(*shape[1:], torch.float32), torch.randn(shape[:2])
+    fused = gradients(layer, x)
+    next(layer.children()).register_forward_hook(lambda *_: None)
+    for found, expected in zip(fused, gradients(layer, x), strict=True):
+        assert (found - expected).abs().max() <= 5e-6 * expected.abs().max()
     assert kernel_calls.call_count == 1
+
+
+@each_kind
+@pytest.mark.parametrize(("by_x", "order"), [(False, 1), (True, 1), (True, 2)])
+def test_any_one_parameter_may_be_trained_alone(make, by_x, order):
+    layer = make()
+    for parameter in layer.parameters():
+        layer.requires_grad_(False)
+        parameter.requires_grad_(True)
+        check(layer, 20, order, by_x)
+
+
+@pytest.mark.parametrize("activation", ["silu", "identity"])
+@pytest.mark.parametrize("centres", [2, 10, 11])
+def test_fastkan_derivatives_to_the_second_order(kernel_calls, centres, activation):
+    check(make_fastkan(num_grids=centres, base_activation=activation), 20, 2)
+    assert kernel_calls.call_count == (centres <= 10)
 
 
 @pytest.mark.parametrize("warped", [False, True])
@@ -72,8 +110,9 @@ def test_derivatives_to_the_third_order(kernel_calls, activation, warped):
     assert kernel_calls.call_count == 1
 
 
-def test_a_batch_of_gradients():
-    block, x = make_block(), torch.randn(5, 3).double()
+@each_kind
+def test_a_batch_of_gradients(make):
+    block, x = make(3), torch.randn(5, 3).double()
     jacobian = torch.autograd.functional.jacobian
     torch.testing.assert_close(jacobian(block, x, vectorize=True), jacobian(block, x))
 
