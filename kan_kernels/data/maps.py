@@ -83,7 +83,7 @@ def _compressions(distinct: Tensor) -> list[ColumnMap]:
         ColumnMap(pivot=values[-1], width=values[-1] - values[-1 - step]),
     ]
     if values[0] >= 0 or values[-1] <= 0:  # the logarithm itself, which many laws are smooth in
-        maps.append(ColumnMap(width=min(abs(value) for value in values if value) / _SHARPER))
+        maps.append(ColumnMap(width=float(distinct[distinct != 0].abs().min()) / _SHARPER))
     return maps
 
 

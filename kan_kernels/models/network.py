@@ -50,6 +50,10 @@ class Network(SavedModel, ScaledLayer):
     def adapt(self, x: Tensor) -> None:
         """Suit a new network, which has its units, to `(rows, in)` training inputs."""
 
+    def resume(self, x: Tensor) -> None:
+        """Prepare a fitted network for more training, on `(rows, in)` inputs."""
+        training.widen_limits(self, x)
+
     def standard_forward(self, x: Tensor) -> Tensor:
         """The network between normalised inputs and outputs."""
         raise NotImplementedError
@@ -104,7 +108,7 @@ class Network(SavedModel, ScaledLayer):
                 if training.is_new(self, loss):
                     self.take_units(loss)
                 else:
-                    training.widen_limits(self, loss.data.train.x)
+                    self.resume(loss.data.train.x)
 
             def all_steps() -> Iterator[Step]:
                 return steps_with_early_stopping(

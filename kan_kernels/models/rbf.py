@@ -119,6 +119,15 @@ class MRBFN(Network):
         editable = [each for each in self.rbf_layers if is_editable(each, "centres", "log_sigmas")]
         self._place_centres(x, [layer for layer in editable if layer.centres.requires_grad])
 
+    def resume(self, x: Tensor) -> None:
+        """Centres that agree on a column, as it was constant, are at a saddle once it varies."""
+        super().resume(x)
+        first = self.rbf_layers[0]
+        if first.out_features > 1 and is_editable(first, "centres") and first.centres.requires_grad:
+            centres = first.centres
+            rows = torch.randint(len(x), (len(centres),), generator=seeded(self.seed), device="cpu")
+            centres.copy_(self.normalise(x[rows]).where((centres == centres[0]).all(0), centres))
+
     def reset_layers(self, generator: Generator) -> None:
         for module in self.modules():
             if isinstance(module, FusedRBFLayer):

@@ -1,6 +1,7 @@
 """A panel for each feature's effect, with its band and the data's density."""
 
 import math
+import textwrap
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ _DENSITY_COLOUR = "0.8"
 _BINS = 30
 _LONGEST_NAME, _LONGEST_LEVEL = 36, 16
 _LETTERS_ACROSS = 36  # in a panel's width; longer rows of levels are slanted
+_LETTERS_UP = 32  # in a panel's height
 _MOST_SLANTED = 10  # more levels stand upright
 _TALLEST_BIN = 3  # times the next; a spike, such as one at 0, must not flatten all the others
 
@@ -74,7 +76,7 @@ def draw_effects(effects: list[Effect], axis_label: str, curve_labels: list[str]
         axes.tick_params("y", labelleft=place % columns == 0)
     low, high = figure.axes[0].get_ylim()
     figure.axes[0].set_ylim(low - (high - low) * _DENSITY_HEIGHT, high)
-    figure.supylabel(canvas.literal(axis_label), fontsize=10)
+    figure.supylabel(textwrap.fill(canvas.literal(axis_label), rows * _LETTERS_UP), fontsize=10)
     if count > 1:
         from matplotlib.lines import Line2D
 
@@ -107,7 +109,7 @@ def _draw_curve(axes: "Axes", curve: Curve, gap: Points | None, colours: list[st
     tallest = _TALLEST_BIN * max(1, np.sort(counts)[-2])
     _draw_density(axes, edges[:-1] + origin, np.diff(edges), counts.clip(max=tallest))
     if gap is not None:  # the rows without a value get a strip of their own, to the right
-        strip = axes.inset_axes((1.02, 0, 0.2, 1), sharey=axes)
+        strip = axes.inset_axes((1.08, 0, 0.2, 1), sharey=axes)
         _draw_points(strip, gap, colours)
         _draw_density(strip, np.array([-0.2]), np.array([0.4]), gap.shares, 0.5)
         strip.set_xticks([0], gap.labels, fontsize=7)

@@ -6,6 +6,7 @@ import torch
 from matplotlib import pyplot
 
 import kan_kernels as kk
+from kan_kernels.plots.edges import edges_from
 from tests.workflow.helpers import QUIET, fitted_exp_sin, same_state, state
 
 matplotlib.use("Agg")
@@ -104,3 +105,12 @@ def test_edges_are_centred_and_drawn_as_their_inputs_call_for():
     assert len(drawn(figure, "curves").get_segments()) == 2
     assert len(drawn(figure, "points").get_offsets()) == 2
     assert r"\$ yield \$" in texts(figure)
+
+
+def test_a_dead_edge_and_a_dead_node_are_drawn_as_zero():
+    (block,), x = kk.KAN([1, 2], seed=0).double().blocks, torch.linspace(-1, 1, 50).double()
+    with torch.no_grad():
+        block.splines.coefficients[..., 1] *= 1e-150
+        block.splines.base_weight[..., 1] = 0
+    assert edges_from(block, 0, x, 20).y.any(0).tolist() == [True, False]
+    assert edges_from(block, 0, 1e-150 * x, 20).x.tolist() == [0]

@@ -155,3 +155,13 @@ def test_a_new_deep_mrbfn_responds_to_inputs_of_any_usual_size(hidden):
     model, uniform = kk.MRBFN([400, *hidden, 5], seed=1), torch.rand(100, 400)
     for x in (uniform, uniform * (uniform > 0.85), torch.randn(100, 400)):
         assert model(x).std(0).mean() > 1e-3
+
+
+def test_centres_spread_out_on_a_column_that_was_constant():
+    x, y = table(200)
+    model = kk.RBFN([2, 12, 1], seed=0)
+    model.fit(x * [1, 0], y)
+    before = model.layers[0].centres.detach().clone()
+    model.fit(x, y, opt="Adam", steps=1, lr=1e-6, **QUIET)
+    torch.testing.assert_close(model.layers[0].centres[:, 0], before[:, 0], atol=1e-4, rtol=0)
+    assert model.layers[0].centres[:, 1].std() > 0.5
