@@ -41,6 +41,17 @@ def test_waves_are_not_taken_for_noise(width, grid, rows):
     assert error(model, law, fresh) < 0.1
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_wave_times_another_input_is_found(seed):
+    def law(x):
+        return np.sin(15 * x[:, 0]) * x[:, 1]
+
+    x, y, fresh = sample(700, 2, law, 0)
+    model = kk.KAN([2, 3, 1], 20, seed=seed)
+    model.fit(x, y, progress=False)
+    assert error(model, law, fresh) < 0.01
+
+
 def test_weighted_rows_give_weighted_least_squares():
     x, y, fresh = sample(60, 1, lambda x: np.abs(x[:, 0]), 0.1)
     weights = np.exp(3 * x[:, 0]) * (np.arange(60) % 5 > 0)

@@ -30,6 +30,7 @@ class _Style(NamedTuple):
     damping: float
     additive_first: bool = False  # fit the first layer alone, through straight later ones
     wiggle: float = 0.0  # the size of random coefficients that are added to the first layer
+    later_grid: int = sys.maxsize  # a further limit on the grids after the first layer
 
 
 _STYLES = (
@@ -38,9 +39,11 @@ _STYLES = (
     _Style(1, 0.0, 1.0, 1.0, 0.3),
     _Style(1, 0.3, 0.3, 0.1, 0.1),
 )
-# For a function that oscillates faster than smooth starts on coarse grids can follow. Folded hidden
-# nodes let a coarse network oscillate, and a fine one sees the waves if it starts on its own grids.
+# For a function that oscillates faster than smooth starts on coarse grids can follow. Fine curves
+# of the inputs see the waves, and polynomials of those make their products. Folded hidden nodes let
+# a coarse network oscillate.
 _WAVY_STYLES = (
+    _Style(sys.maxsize, 0.3, 0.3, 0.1, 0.01, wiggle=1.0, later_grid=1),
     _Style(sys.maxsize, 0.3, 0.0, 0.1, 0.01, wiggle=3.0),
     _Style(sys.maxsize, 0.3, 0.3, 0.1, 0.1),
     _Style(sys.maxsize, 0.3, 0.0, 0.1, 0.01, wiggle=3.0),
@@ -62,12 +65,13 @@ def best_start(
     best = refine_gradually(best, problem, goals)
     if count is not None or len(blocks) == 1 or problem.sparsity.lamb:
         return best
-    if not (_misses_much(best) and _misses_much(best.run(_STEPS_PER_GRID))):
+    # Further steps can turn a missed wave into ripples so fine that they look like noise.
+    if not (_misses_much(best) and best.run(_STEPS_PER_GRID).loss > _POOR_LOSS):
         return best
     few = problem.subset(max(_START_ROWS, 4 * weight_count(blocks)))
     for style in _WAVY_STYLES:
         rival = random_start(blocks, few, style, generator, free).run(_WAVY_STEPS)
-        rival = finer(rival, problem, goals).run(1)
+        rival = refine_gradually(rival, problem, goals).run(1)
         best = min(best, rival, key=lambda trainer: trainer.gcv_score)
         if not _misses_much(best):
             break
@@ -133,9 +137,10 @@ def random_start(
         if block.trains_splines:
             if level:
                 standardise_inputs(block, x, move_knots=False)
+            most = min(style.grid, style.later_grid) if level else style.grid
             draw_curves(
                 block, x, level, edges, generator,
-                grid_size=min(block.splines.grid_size, style.grid),
+                grid_size=min(block.splines.grid_size, most),
                 bend=style.later_bend if level else style.first_bend,
                 size=style.output_size if level == len(blocks) - 1 else 1,
             )  # fmt: skip
