@@ -24,6 +24,17 @@ class Problem(NamedTuple):
     outputs: int = 1
 
 
+class BuiltIn(nn.Module):
+    """A network inside a form that meets the boundary conditions whatever it computes."""
+
+    def __init__(self, network: nn.Module, name: str) -> None:
+        super().__init__()
+        self.network, self.form = network, BOUNDARY_FORMS[name]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.form(*x.split(1, 1), self.network(x))
+
+
 def mlp(*width: int) -> nn.Module:
     linear = (nn.Linear(*pair) for pair in zip(width, width[1:], strict=False))
     return nn.Sequential(*[part for layer in linear for part in (layer, nn.Tanh())][:-1])
@@ -134,6 +145,11 @@ PROBLEMS = {
     "burgers": Problem(burgers_terms, burgers_exact),
     "heat": Problem(heat_terms, heat_exact),
     "kovasznay": Problem(kovasznay_terms, kovasznay_exact, 3),
+}
+BOUNDARY_FORMS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
+    "poisson": lambda x, y, free: (1 - x**2) * (1 - y**2) * free,
+    "helmholtz": lambda x, y, free: (1 - x**2) * (1 - y**2) * free,
+    "burgers": lambda x, y, free: (1 - x**2) * (1 + y) * free - torch.sin(PI * x),
 }
 
 

@@ -29,6 +29,7 @@ def splines(*width: int, grid: int = 5) -> nn.Module:
 
 
 MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, int]]] = {
+    "splines 2-5-1, 1 row": (partial(splines, 2, 5, 1), (1, 2)),
     "splines 2-5-1, 2000 rows": (partial(splines, 2, 5, 1), (2000, 2)),
     "splines 16-32-4, 512 rows": (partial(splines, 16, 32, 4), (512, 16)),
     "splines 64-64-10, grid 20, 128 rows": (partial(splines, 64, 64, 10, grid=20), (128, 64)),
