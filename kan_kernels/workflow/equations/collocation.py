@@ -11,6 +11,7 @@ _LEAST_EQUATION_ROWS, _LEAST_CONDITION_ROWS = 20, 64
 _MOST_END_POINTS = 2  # of an interval; a term on so few fixed points is a condition
 _CONDITION_SHARE = 0.25  # of an equation's rows: a boundary has one dimension less
 _LEAST_ROWS = 32  # for any term that draws its points
+_RECHECK_DRAWS = 5  # times the held-out points, which may have missed a thin layer
 _CANDIDATES = 2  # fresh points that are tried, for each one in the batch
 _KEPT_SHARE = 0.7  # of a batch, so that points can gather over many draws
 _EVEN_SHARE = 0.5  # against the mean residual: each candidate's chance whatever its own residual
@@ -40,6 +41,12 @@ class Collocation:
     def may_be_measurements(self) -> bool:
         return self.share < 1 and self.pool is not None and self.pool.size > _MOST_END_POINTS
 
+    def fresh_residuals(self) -> Tensor:
+        """At many more points than are held out, if the term can draw them."""
+        if self.pool is not None:
+            return self._residuals(self.judged)
+        return self._residuals(self.term.draw(_RECHECK_DRAWS * self.judged.size))
+
     def resample(self, count: int, weights: Tensor, leverages: Tensor | None) -> None:
         """Choose `count` points: old ones that the fit relies on, and new ones that it misses.
 
@@ -60,8 +67,13 @@ class Collocation:
         chosen = self._choose(self._priorities(fresh, weights), count - len(kept))
         self.batch = Batch(torch.cat([kept, fresh.points[chosen]]))
 
+    def _residuals(self, batch: Batch) -> Tensor:
+        """Drawn points go in parts, since the graph of a derivative takes much memory."""
+        parts = [batch] if self.pool else map(Batch, batch.points.split(_HELD_OUT_ROWS))
+        return torch.cat([self.term(part).detach() for part in parts])
+
     def _priorities(self, batch: Batch, weights: Tensor) -> Tensor:
-        sizes = (self.term(batch).detach() * weights).norm(dim=1)
+        sizes = (self._residuals(batch) * weights).norm(dim=1)
         return sizes + _EVEN_SHARE * sizes.nan_to_num(0, 0).mean()
 
     def _choose(self, priorities: Tensor, count: int) -> Tensor:

@@ -104,6 +104,10 @@ class Grids:
         return self.size < _CHEAP_WEIGHTS
 
     @property
+    def are_large(self) -> bool:
+        return self.size > _MOST_WEIGHTS
+
+    @property
     def can_refine(self) -> bool:
         return 0 < _GROWTH * self.size <= _MOST_WEIGHTS and self.finest < _FINE_GRID
 

@@ -21,14 +21,14 @@ from kan_kernels.workflow.equations.weights import Weights, flat
 _PROBED_ROWS = 256  # for the checks and the balance
 _FIRST_DAMPING, _MOST_DAMPING = 1e-2, 1.0  # new points or knots may open a way where there was none
 _RESAMPLE_EVERY = 2  # steps
-_RECHECK_DRAWS = 5  # times the held-out points, which may have missed a thin layer
 _REBALANCE_EVERY = 10  # steps; the balance changes only with a nonlinear term or a constant
 
 _JACOBIAN_ENTRIES = 1 << 25  # 268 MB in float64
 _ROWS_PER_WEIGHT = 2.0  # a spline's weights are local, so each needs rows of its own
 _POINTS_PER_INTERVAL = 6  # of the finest grid; with fewer, random points leave some empty
 _LEAST_ROWS = 600
-_MOST_FIRST_ROWS = 1000  # without splines; it is also the fewest that a stored Jacobian may have
+_MOST_FIRST_ROWS = 1000  # without splines, or with too many weights to give each its own rows
+_LEAST_STORED_ROWS = 250  # even so few, drawn afresh, give better steps than conjugate gradients
 _MOST_ROWS = 6000  # a step then takes seconds
 _OVERFIT = 3.0  # a held-out residual this many times the training one asks for more rows
 _ROW_GROWTH = 1.15  # at each draw, while it does
@@ -181,7 +181,9 @@ class Solver:
         if self.judged:
             trained, judged = self.scores([self.trained[-1], self.judged[-1]])
             self.rows *= _ROW_GROWTH if judged > _OVERFIT * trained else 1
-        least = min(_ROWS_PER_WEIGHT * size, math.inf if self.has_splines else _MOST_FIRST_ROWS)
+        least = _ROWS_PER_WEIGHT * size
+        if not (self.has_splines and self.jacobians) or self.grids.are_large:
+            least = min(least, _MOST_FIRST_ROWS)
         weights = self.balance.weights
         total = sum(points.share * len(w) for points, w in zip(self.points, weights, strict=True))
         covering = _POINTS_PER_INTERVAL * self.grids.finest * total
@@ -201,11 +203,7 @@ class Solver:
 
     def recheck(self, mean_squares: Tensor) -> Tensor:
         """These held-out results of the present model, unless many more points show far worse."""
-        batches = [
-            points.judged if points.pool else points.term.draw(_RECHECK_DRAWS * points.judged.size)
-            for points in self.points
-        ]
-        fresh = _mean_squares([t(b).detach() for t, b in zip(self.terms, batches, strict=True)])
+        fresh = _mean_squares([points.fresh_residuals() for points in self.points])
         old, new = self.scores([mean_squares, fresh])
         return fresh if _OVERFIT * old < new < math.inf else mean_squares
 
@@ -242,7 +240,7 @@ class Solver:
 
     def _choose_jacobians(self) -> list[TermJacobian] | None:
         """None, where a stored Jacobian would be too large or too slow."""
-        if self.weights.size * _MOST_FIRST_ROWS > _JACOBIAN_ENTRIES:
+        if self.weights.size * _LEAST_STORED_ROWS > _JACOBIAN_ENTRIES:
             return None
         pairs = zip(self.terms, self.probed, strict=True)
         jacobians = [TermJacobian(term, batch, self.weights) for term, batch in pairs]
