@@ -11,13 +11,14 @@ import kan_kernels as kk
 from kan_kernels.ops.basis import basis
 from kan_kernels.ops.edge_sums import edge_sums
 from kan_kernels.ops.edges import edges
+from kan_kernels.ops.groups import groups
 from kan_kernels.ops.rbf import rbf
 from kan_kernels.ops.rbf_readout import rbf_readout
 from tests.drop_in.layers import LAYERS
 from tests.drop_in.test_compile import op_samples
 
 each_op = pytest.mark.parametrize(
-    "op", [edges, basis, edge_sums, rbf, rbf_readout], ids=lambda op: op.name
+    "op", [edges, groups, basis, edge_sums, rbf, rbf_readout], ids=lambda op: op.name
 )
 REFUSED = (ValueError, TypeError)
 
@@ -48,7 +49,7 @@ def test_the_forward_kernel_refuses_tensors_that_do_not_fit(op, route):
             other.dim() == 2
             and other.shape != inputs[place].shape
             and (
-                (place == 0 and op is not edges and other.shape[1] == 3)  # more rows
+                (place == 0 and op not in (edges, groups) and other.shape[1] == 3)  # more rows
                 or (op is basis and place == 1 and len(other) == 3)  # more knots
                 or (op is rbf_readout and place == 3 and other.shape[1] == 4)  # more outputs
             )

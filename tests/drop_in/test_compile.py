@@ -137,11 +137,13 @@ def op_samples():
     slopes = list(EdgeOptions(LINEAR_SPLINE, 3, derivative=1))
     centres, log_sigmas = (torch.randn(shape, requires_grad=True) for shape in ((4, 3), 4))
     images = torch.randn(2, 3, 7, requires_grad=True)
+    shared, base = (torch.randn(shape, requires_grad=True) for shape in ((2, 8), 2))
     geometry = Geometry((2,), (2,), (1,), (1,), 1)
     conv = list(conv_options(EdgeOptions(LINEAR_SPLINE, 3), geometry, channels_last=False))
     return {
         "edges": (x, x.detach().cos().requires_grad_(), knots, *weights, slopes),
         "conv": (images, None, knots, *weights[:3], weights[3][:2].detach().requires_grad_(), conv),
+        "groups": (x, x.detach().cos(), knots[:2], shared, None, base, None, slopes),
         "basis": (x, knots, list(EdgeOptions(GAUSSIAN, 0))),
         "edge_sums": (x, knots, *weights[:3], torch.zeros(3, 4), spline),
         "rbf": (x, centres, log_sigmas, [0]),
@@ -149,7 +151,9 @@ def op_samples():
     }
 
 
-@pytest.mark.parametrize("name", ["edges", "conv", "basis", "edge_sums", "rbf", "rbf_readout"])
+@pytest.mark.parametrize(
+    "name", ["edges", "conv", "groups", "basis", "edge_sums", "rbf", "rbf_readout"]
+)
 def test_opcheck(name):
     *inputs, options = op_samples()[name]
     forward, backward = (getattr(torch.ops.kan_kernels, name + end) for end in ("", "_backward"))
