@@ -1,8 +1,10 @@
 """`solve` against closed forms and SciPy, and what it does when things go wrong."""
 
 import copy
+import gc
 import itertools
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -184,6 +186,19 @@ def test_a_large_model_needs_no_jacobian(model, monkeypatch):
     monkeypatch.delattr(solver, "TermJacobian")
     solved(model := model(), oscillator(), tolerance=5e-3)
     assert worst_error(model, sine) < 2e-2
+
+
+def test_no_graph_outlives_its_step():
+    def equation(model, t):
+        u = model(t)
+        inputs.append(weakref.ref(t))
+        return slope(slope(u, t), t) + 4 * u
+
+    inputs = []
+    solved(mlp(1, 8, 1), [(equation, line(0, 2)), oscillator()[1]], tolerance=0.1)
+    gc.collect()
+    assert inputs
+    assert not any(reference() is not None for reference in inputs)
 
 
 def test_terms_that_contradict_each_other_are_reported():

@@ -86,5 +86,8 @@ class _ToInputs(_Change):
 def _goes_on(tap: Tap, sensitivity: Sensitivity) -> bool:
     """Record a sensitivity if asked to, and tell whether this backward pass builds a graph."""
     if tap.found is not None:
-        tap.found.append(sensitivity)
+        # The graph holds the tap, so a tap that held the graph would keep both alive for good.
+        order, by_input, by_output = sensitivity
+        by_input = None if by_input is None else by_input.detach()
+        tap.found.append(Sensitivity(order, by_input, by_output.detach()))
     return torch.is_grad_enabled()
