@@ -63,9 +63,10 @@ def _peers(results: Results) -> list[str]:
 
 
 def _means(result: dict[str, Any], peer: str, measure: str) -> tuple[float, float] | None:
-    """Ours and the peer's, over the folds that both have run."""
-    pairs = list(zip(*(result["scores"].get(name, []) for name in (OURS, peer)), strict=False))
-    if not pairs or any(measure not in score for score in pairs[0]):
+    """Ours and the peer's, over the folds on which both have this measure."""
+    folds = zip(*(result["scores"].get(name, []) for name in (OURS, peer)), strict=False)
+    pairs = [pair for pair in folds if all(measure in score for score in pair)]
+    if not pairs:
         return None
     return mean(ours[measure] for ours, _ in pairs), mean(theirs[measure] for _, theirs in pairs)
 

@@ -182,8 +182,6 @@ class KANEstimator(BaseEstimator):  # type: ignore[misc]
         contrasts, _, names = self._effect_outputs()
         small = distilled(rows, outputs_of(model, rows) @ contrasts, inputs, hidden, lib)
         small.feature_names, small.target_names = model.feature_names, names
-        if X is None and model.sample is not None and not model.sample.classes:
-            small.sample = model.sample  # so that its formula is judged and rounded on the labels
         return small
 
     def _rows(self, X: ArrayLike | None) -> Array:

@@ -166,6 +166,7 @@ def fit_networks(
     batch = min(rows, _batch_size(rows))
     steps = int(np.clip(_PASSES * rows // batch, _LEAST_STEPS, _MOST_STEPS))
     period = max(_LEAST_CHECK_PERIOD, min(steps // _CHECKS, rows // batch))
+    checked = inputs[0][: len(tuning.x)], inputs[1][: len(tuning.x)]
     weights = ensemble.start(problem, random).requires_grad_()
     average, best = weights.detach().clone(), weights.detach().clone()
     decay = min(_MOST_DECAY, _DECAY_ROWS / rows)
@@ -192,7 +193,7 @@ def fit_networks(
         average.lerp_(weights.detach(), max(1 / (_AVERAGED_CHECKS * period), 4 / (step + 3)))
         if step % period:
             continue
-        scores = ensemble.scores(average, *(part[: len(tuning.x)] for part in inputs))
+        scores = ensemble.scores(average, *checked)
         own = scores.numpy()[np.arange(len(scores)), tuning.folds].astype(np.float64)
         losses = np.bincount(tuning.folds, tuning.losses(own), FOLDS)
         is_good, lowest = losses < _OVERSHOOT * lowest, np.fmin(lowest, losses)

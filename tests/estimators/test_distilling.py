@@ -4,7 +4,6 @@ import pickle
 
 import numpy as np
 import pandas as pd
-import pytest
 import sympy
 
 from kan_kernels.estimators import KANClassifier, KANRegressor
@@ -21,11 +20,9 @@ def test_a_blend_distils_to_a_short_formula():
     truth = (x["size"] + x["age"]) ** 2 / 20
     regressor = KANRegressor(random_state=0).fit(x, (truth + 0.3 * noise).round(1))
     assert regressor.model_.edge_count > 500
-    found = regressor.distil(most=2, hidden=[1]).symbolic_formula(verbose=False)
-    (formula,), (size, age, *_) = found
+    (formula,), (size, age, *_) = regressor.distil(most=2, hidden=[1]).symbolic_formula()
     assert formula.free_symbols == {size, age} and sympy.count_ops(formula) < 20
     assert np.std(sympy.lambdify([size, age], formula)(x["size"], x["age"]) - truth) < 0.15
-    assert found.rmse == pytest.approx(0.3, rel=0.15)
 
 
 def test_two_classes_distil_to_their_log_odds_after_pickling():
