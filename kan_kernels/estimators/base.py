@@ -153,7 +153,7 @@ class KANEstimator(BaseEstimator):  # type: ignore[misc]
         X: ArrayLike | None = None,
         *,
         most: int = 8,
-        hidden: Sequence[int] = (),
+        hidden: Sequence[int] | int = (),
         lib: Sequence[str] = PLAIN_FUNCTIONS,
     ) -> KAN:
         """A small KAN with symbolic edges that mimics `model_`, to plot or to read as a formula.
@@ -176,9 +176,11 @@ class KANEstimator(BaseEstimator):  # type: ignore[misc]
             {x_1}
         """
         check_is_fitted(self, "model_")
+        self._fitted_jackknife()  # it refuses a fit by version 0.1.0, which kept too little
         model, rows = self.model_, self._rows(X)
         ranking = model.attribute(_scored(rows)).features.argsort(descending=True, stable=True)
         inputs = ranking[: positive_int("most", most)].tolist()
+        hidden = hidden if isinstance(hidden, Sequence) else [hidden]
         contrasts, _, names = self._effect_outputs()
         small = distilled(rows, outputs_of(model, rows) @ contrasts, inputs, hidden, lib)
         small.feature_names, small.target_names = model.feature_names, names
@@ -188,10 +190,8 @@ class KANEstimator(BaseEstimator):  # type: ignore[misc]
         """`encode(X)`, or else the training rows, of which a pickle keeps only shuffled values."""
         if X is not None:
             return self.encode(X)
-        if (sample := self.model_.sample) is not None:
-            return sample.x.numpy(force=True)
-        self._fitted_jackknife()  # version 0.1.0 kept neither
-        return self._shuffled_rows
+        sample = self.model_.sample
+        return self._shuffled_rows if sample is None else sample.x.numpy(force=True)
 
     def _effect_outputs(self) -> tuple[Array, str, list[str]]:
         """The `(outputs, curves)` mixtures to draw, their axis's label, and each one's name."""

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pytest
 import sympy
 
 from kan_kernels.estimators import KANClassifier, KANRegressor
@@ -31,3 +32,9 @@ def test_two_classes_distil_to_their_log_odds_after_pickling():
     small = pickle.loads(pickle.dumps(classifier)).distil()
     odds = np.exp(small.predict(classifier.encode(x)).ravel())
     np.testing.assert_allclose(odds / (1 + odds), classifier.predict_proba(x)[:, 1], atol=0.05)
+
+
+def test_a_constant_fit_has_no_formula():
+    regressor = KANRegressor((), random_state=0).fit(table()[0], np.ones(300))
+    with pytest.raises(ValueError, match="predicts the same"):
+        regressor.distil()
