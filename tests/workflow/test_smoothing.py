@@ -41,6 +41,18 @@ def test_waves_are_not_taken_for_noise(width, grid, rows):
     assert error(model, law, fresh) < 0.1
 
 
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_the_default_grid_follows_waves_on_any_seed_and_in_a_later_fit(seed):
+    def law(x):
+        return np.sin(7 * x[:, 0]) + np.sin(29 * x[:, 0])
+
+    x, y, fresh = sample(600, 1, law, 0.02)
+    model = kk.KAN([1, 10, 1], seed=seed)
+    for _ in range(2):
+        model.fit(x, y, steps=10, progress=False)
+        assert error(model, law, fresh) < 0.1
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_wave_times_another_input_is_found(seed):
     def law(x):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kan_kernels.layers.block import KANBlock
 from kan_kernels.workflow.grids import standardise_inputs
+from kan_kernels.workflow.marquardt.jacobian import forward_pass
 from kan_kernels.workflow.marquardt.problem import Problem, free_edges, weight_count, working_copy
 from kan_kernels.workflow.marquardt.trainer import Trainer
 from kan_kernels.workflow.random_curves import draw_curves
@@ -31,6 +32,7 @@ class _Style(NamedTuple):
     additive_first: bool = False  # fit the first layer alone, through straight later ones
     wiggle: float = 0.0  # the size of random coefficients that are added to the first layer
     later_grid: int = sys.maxsize  # a further limit on the grids after the first layer
+    tiled: bool = False  # each of the last layer's grids covers a part of the rows, and stays there
 
 
 _STYLES = (
@@ -41,15 +43,18 @@ _STYLES = (
 )
 # For a function that oscillates faster than smooth starts on coarse grids can follow. Fine curves
 # of the inputs see the waves, and polynomials of those make their products. Folded hidden nodes let
-# a coarse network oscillate.
+# a coarse network oscillate, and so do coarse grids that lie side by side.
 _WAVY_STYLES = (
     _Style(sys.maxsize, 0.3, 0.3, 0.1, 0.01, wiggle=1.0, later_grid=1),
     _Style(sys.maxsize, 0.3, 0.0, 0.1, 0.01, wiggle=3.0),
     _Style(sys.maxsize, 0.3, 0.3, 0.1, 0.1),
     _Style(sys.maxsize, 0.3, 0.0, 0.1, 0.01, wiggle=3.0),
+    _Style(sys.maxsize, 0.0, 0.3, 0.1, 1e-4, tiled=True),
 )
+_TILE_OVERLAP = 1.5  # grids over each row
 _WAVY_STEPS = 30  # they have no coarse fit to go on from
 _POOR_LOSS = 1e-3  # of the labels' variance; a fit that leaves a pattern this large tries them
+_MOST_SETBACK = 10  # the factor by which moving a fitted model's grids may raise its loss
 
 
 def best_start(
@@ -68,10 +73,11 @@ def best_start(
     # Further steps can turn a missed wave into ripples so fine that they look like noise.
     if not (_misses_much(best) and best.run(_STEPS_PER_GRID).loss > _POOR_LOSS):
         return best
-    few = problem.subset(max(_START_ROWS, 4 * weight_count(blocks)))
+    rows = max(_START_ROWS, 4 * weight_count(blocks))
     for style in _WAVY_STYLES:
-        rival = random_start(blocks, few, style, generator, free).run(_WAVY_STEPS)
-        rival = refine_gradually(rival, problem, goals).run(1)
+        own = replace(problem, move_grids=False) if style.tiled else problem
+        rival = random_start(blocks, own.subset(rows), style, generator, free).run(_WAVY_STEPS)
+        rival = refine_gradually(rival, own, goals).run(1)
         best = min(best, rival, key=lambda trainer: trainer.gcv_score)
         if not _misses_much(best):
             break
@@ -144,16 +150,45 @@ def random_start(
                 bend=style.later_bend if level else style.first_bend,
                 size=style.output_size if level == len(blocks) - 1 else 1,
             )  # fmt: skip
+            if style.tiled and level == len(blocks) - 1:
+                _tile_grids(block, x)
             if style.wiggle and not level:
                 weights = block.splines.coefficients
                 draws = torch.randn(weights.shape, generator=generator, device="cpu").to(weights)
                 weights.add_(draws * edges[:, None], alpha=style.wiggle)
         x = block(x)
     if style.additive_first and len(blocks) > 1:
-        only_first = [free[0], *(torch.zeros_like(edges) for edges in free[1:])]
-        additive = Trainer(blocks, replace(problem, move_grids=False), 1e-3, only_first)
-        blocks = additive.run(1).blocks
+        blocks = _one_layer(blocks, problem, free, 0, damping=1e-3).run(1).blocks
+    if style.tiled:
+        blocks = _one_layer(blocks, problem, free, len(blocks) - 1, damping=1e-8).run(4).blocks
     return Trainer(blocks, problem, style.damping, free)
+
+
+def _one_layer(
+    blocks: list[KANBlock], problem: Problem, free: list[Tensor], level: int, damping: float
+) -> Trainer:
+    alone = [edges & (place == level) for place, edges in enumerate(free)]
+    return Trainer(blocks, replace(problem, move_grids=False), damping, alone)
+
+
+def _tile_grids(block: KANBlock, x: Tensor) -> None:
+    """Narrow the inputs' grids, and centre them on rows that are evenly spread along the first."""
+    count, knots = x.shape[1], block.splines.knots
+    ranks = (2 * torch.arange(count, device=x.device) + 1) * len(x) // (2 * count)
+    centres = block.normalise(x[x[:, 0].argsort()[ranks]].diagonal())
+    offsets = knots - block.grid_ends.mean(0)[:, None]
+    knots.copy_(centres[:, None] + min(1, _TILE_OVERLAP / count) * offsets)
+
+
+def resumed(blocks: list[KANBlock], problem: Problem) -> Trainer:
+    """Go on from the present weights. The grids stay, if moving them would undo a good fit."""
+    trainer = Trainer(working_copy(blocks), problem)
+    if not problem.move_grids or trainer.loss <= _POOR_LOSS:
+        return trainer
+    before = problem.loss(forward_pass(working_copy(blocks), problem.data.x).output.detach())
+    if trainer.loss <= _MOST_SETBACK * before:
+        return trainer
+    return Trainer(working_copy(blocks), replace(problem, move_grids=False))
 
 
 def finer(trainer: Trainer, problem: Problem, sizes: list[int]) -> Trainer:

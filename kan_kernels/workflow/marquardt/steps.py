@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from kan_kernels.layers.block import KANBlock
-from kan_kernels.workflow.marquardt.problem import Problem, working_copy
-from kan_kernels.workflow.marquardt.starts import best_start
+from kan_kernels.workflow.marquardt.problem import Problem
+from kan_kernels.workflow.marquardt.starts import best_start, resumed
 from kan_kernels.workflow.marquardt.thinning import thin
 from kan_kernels.workflow.marquardt.trainer import Trainer
 
@@ -20,7 +20,7 @@ def marquardt_steps(
     With `restarts=0` they go on from their present weights, and with None the cost sets the number.
     """
     if restarts == 0 or not any(block.mask.any() for block in blocks):
-        trainer = Trainer(working_copy(blocks), problem)
+        trainer = resumed(blocks, problem)
     else:
         trainer = best_start(blocks, problem, restarts, generator)
     for latest in _improvements(trainer, generator):
