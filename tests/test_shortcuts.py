@@ -126,6 +126,12 @@ def test_the_input_may_change_in_place_before_the_backward_pass():
     )
 
 
+def test_onnx_gets_the_same_block():
+    block, x = make_block(dtype=torch.float32).eval(), torch.randn(9, 3)
+    program = torch.onnx.export(block, (x[:5],), dynamic_shapes=({0: "batch"},), verbose=False)
+    torch.testing.assert_close(program(x)[0], block(x), atol=1e-4, rtol=1e-4)
+
+
 def test_a_hook_on_the_splines_still_runs(kernel_calls):
     block, x = make_block(), torch.randn(5, 3).double()
     block.splines.register_forward_hook(lambda module, inputs, y: 0 * y)

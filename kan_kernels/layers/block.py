@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kan_kernels.backends.interface import EdgeInputs, Scaling
+from kan_kernels.backends.tracing import is_exporting_onnx
 from kan_kernels.bases.bspline import basis_kind
 from kan_kernels.bases.options import SILU, EdgeOptions
 from kan_kernels.functional.activations import fused_activation
@@ -99,8 +100,16 @@ class KANBlock(ScaledLayer):
             return self.nodes(self.sums(x))
         if not torch.compiler.is_compiling() and (nodes := self._in_one_call(x)) is not None:
             return nodes
+        if is_exporting_onnx() and x.dim() == 2 and self.input_warp is None:
+            return self._batch_last(x)
         sums = self.splines(self.normalise(x), mask=self.mask)
         return _cast(torch.addcmul(self.offset, sums, self.gain), sums.dtype)
+
+    def _batch_last(self, x: Tensor) -> Tensor:
+        """The same steps along whole columns: ONNX Runtime pays for each row that it broadcasts."""
+        columns = (x.T - self.input_shift[:, None]) / self.input_scale[:, None]
+        sums = self.splines(_cast(columns.T, self.weight_dtype), mask=self.mask)
+        return _cast((sums.T * self.gain[:, None] + self.offset[:, None]).T, sums.dtype)
 
     def _in_one_call(self, x: Tensor) -> Tensor | None:
         """The same result from one kernel, unless something needs the steps apart."""

@@ -44,12 +44,12 @@ def forward(options: EdgeOptions, inputs: EdgeInputs) -> Tensor:
     y = terms[-1]
     for term in reversed(terms[:-1]):
         y = y * steps + term
-    y = y.sum(1).T
+    y = y.sum(1)
     if inputs.base_weight is not None:
-        y = y + base_activation(options, x) @ inputs.base_weight.to(x.dtype)
+        y = y + inputs.base_weight.to(x.dtype).T @ base_activation(options, points)
     if inputs.bias is not None:
-        y = y + inputs.bias
-    return y.to(inputs.coefficients.dtype)
+        y = y + inputs.bias.unsqueeze(1)
+    return y.T.to(inputs.coefficients.dtype)
 
 
 def _polynomials(
