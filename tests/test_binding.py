@@ -11,7 +11,7 @@ from kan_kernels.backends.cpu import native
 def gaussians(x, centres, log_sigmas):
     y = torch.empty(len(x), len(centres))
     sizes = (1, 4, x.shape, len(centres))
-    native.module.rbf_forward(4, sizes, 0, False, (x, centres, log_sigmas), y)
+    native.module.rbf_forward(4, sizes, 0, False, (x, centres, log_sigmas), None, y)
     return y
 
 
@@ -28,5 +28,5 @@ def test_other_strides_and_dtypes_are_copied_and_the_copies_freed():
 
 @pytest.mark.parametrize("count", [0, 3, 100])
 def test_a_wrong_number_of_fields_is_refused(count):
-    with pytest.raises(TypeError, match=f"rbf_forward takes 11 fields, got {count}"):
+    with pytest.raises(TypeError, match=f"rbf_forward takes 12 fields, got {count}"):
         native.module.rbf_forward(4, (0,) * count)

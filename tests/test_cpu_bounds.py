@@ -148,4 +148,4 @@ def test_under_address_sanitizer(flags, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     result = run_sanitized("-m", "pytest", "-qxs", __file__, "-k", "_kernels and not sanitizer")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "4 passed" in result.stdout
+    assert "5 passed" in result.stdout

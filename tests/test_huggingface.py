@@ -143,6 +143,12 @@ def test_a_layer_that_was_put_in_by_hand(head, tmp_path):
     head().load_state_dict(model.classifier.state_dict())
 
 
+@pytest.mark.parametrize("kind", [torch.nn.Linear, kk.FusedKANLayer])
+def test_watching_for_such_layers_leaves_other_wrappers_alone(kind):
+    layer, x = kind(3, 2), torch.randn(4, 3)
+    torch.testing.assert_close(torch.compile(layer, backend="eager")(x), layer(x))
+
+
 def test_a_subclass_that_swaps_its_own_head_needs_no_help(tmp_path):
     class Headed(hf.BertForSequenceClassification):
         def __init__(self, config):

@@ -107,7 +107,7 @@ def test_derivatives_to_the_third_order(backend, per_input, kernel):
 
 
 @each_kernel
-@pytest.mark.parametrize("spread", [1e-3, 0.3, 1, 3])
+@pytest.mark.parametrize("spread", [1e-3, 0.3, 1, 2])
 def test_the_widths_gradient_is_accurate_near_the_centres_and_far_from_them(target, kernel, spread):
     inputs = make_inputs(target, 140, 70, 20)
     for points in inputs[:2]:

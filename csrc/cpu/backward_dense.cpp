@@ -5,7 +5,9 @@
 namespace kan {
 namespace {
 
-constexpr int kPanelRows = 6;        // whose sums fit in registers, for a chunk
+constexpr int kPanelRows = 6;  // whose sums fit in registers, for a chunk
+// The samples in one running sum. SSE2 has no fused multiply-add, and so rounds twice.
+constexpr int kTile = kVectorBytes == 16 ? 128 : 256;
 constexpr int kGroupRows = 72;       // whose records stay in the second-level cache
 constexpr int kGradBytes = 1 << 20;  // of the output's gradient, per pass over the inputs
 
@@ -79,7 +81,7 @@ class DenseBackward {
         constants_(layer_.constant_rows()),
         rows_(layer_.rows - constants_),
         group_(min(task.inputs.size(), max(1, kGroupRows / rows_))),
-        tile_(round_up(min(task.samples.size(), layer_.is_large() ? 512 : 256), kChunk)),
+        tile_(round_up(min(task.samples.size(), layer_.is_large() ? 512 : kTile), kChunk)),
         block_(task.outputs_within(kGradBytes, tile_)),
         stride_(TileReader<T>::column_stride(block_)),
         reader_(layer_, tile_, task.inputs, task.into.coefficients, task.into.x),

@@ -63,12 +63,16 @@ def drop_guard(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: obje
 
 def _guard_swap(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """Guard what is put by hand in a plain layer's place, as `replace_linear` guards its layers."""
+    # This runs for every module of the process, half-built ones too, so it reads no attribute of
+    # theirs, and leaves at once unless the child holds one of our layers.
     if child is None or "transformers" not in sys.modules:
         return
-    plain = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *conv1d_classes())
-    is_swap = isinstance(getattr(parent, name, None), plain) and not hasattr(child, "weight")
-    is_ours = is_swap and any(isinstance(each, StatefulModule) for each in child.modules())
-    if is_ours and is_from_transformers(parent):
+    if not any(isinstance(each, StatefulModule) for each in child.modules()):
+        return
+    replaced = next((old for key, old in parent.named_children() if key == name), None)
+    if not isinstance(replaced, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *conv1d_classes())):
+        return
+    if not hasattr(child, "weight") and is_from_transformers(parent):
         stand_in(child, guard=True)
 
 
