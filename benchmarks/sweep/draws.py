@@ -112,11 +112,11 @@ class Draw:
             else:
                 made = gaussian_cases.fastkan(setting, *shape, self.grid)
             ours, peers = made.ours, made.peers
-        # torch.compile cannot differentiate twice, and the other two are slow forms of RBF layers.
-        left_out = ["broadcast", "cdist"] + ["compiled"] * (
-            self.mode == "second" or not compile_peers
-        )
-        left_out += ["oneDNN"] * (self.dtype == "float64")  # it has no such product
+        left_out = ["broadcast", "cdist"]  # the slow forms of an RBF layer
+        if self.mode == "second" or not compile_peers:  # torch.compile cannot differentiate twice
+            left_out.append("compiled")
+        if self.dtype == "float64":  # oneDNN has no such product
+            left_out.append("oneDNN")
         peers = {name: peer for name, peer in peers.items() if not any(w in name for w in left_out)}
         x = x.T.contiguous().T if self.strided else x
         return Case(

@@ -98,11 +98,15 @@ class KANBlock(ScaledLayer):
     def forward(self, x: Tensor) -> Tensor:
         if self.arities or self.symbolic.edges:
             return self.nodes(self.sums(x))
-        if not torch.compiler.is_compiling() and (nodes := self._in_one_call(x)) is not None:
+        is_normalised = self.input_warp is not None  # the kernel can shift and scale, but not warp
+        if is_normalised:
+            x = self.normalise(x)
+        nodes = None if torch.compiler.is_compiling() else self._in_one_call(x, is_normalised)
+        if nodes is not None:
             return nodes
-        if is_exporting_onnx() and x.dim() == 2 and self.input_warp is None:
+        if is_exporting_onnx() and x.dim() == 2 and not is_normalised:
             return self._batch_last(x)
-        sums = self.splines(self.normalise(x), mask=self.mask)
+        sums = self.splines(x if is_normalised else self.normalise(x), mask=self.mask)
         return _cast(torch.addcmul(self.offset, sums, self.gain), sums.dtype)
 
     def _batch_last(self, x: Tensor) -> Tensor:
@@ -111,7 +115,7 @@ class KANBlock(ScaledLayer):
         sums = self.splines(_cast(columns.T, self.weight_dtype), mask=self.mask)
         return _cast((sums.T * self.gain[:, None] + self.offset[:, None]).T, sums.dtype)
 
-    def _in_one_call(self, x: Tensor) -> Tensor | None:
+    def _in_one_call(self, x: Tensor, is_normalised: bool) -> Tensor | None:
         """The same result from one kernel, unless something needs the steps apart."""
         splines = self.splines
         if type(splines) is not FusedKANLayer or not is_plain(splines, FusedKANLayer):
@@ -121,11 +125,7 @@ class KANBlock(ScaledLayer):
         activation, base_weight = fused_activation(splines.base_activation), splines.base_weight
         if activation is None and base_weight is not None:
             return None
-        shift = divisor = None
-        if self.input_warp is None:
-            shift, divisor = self.input_shift, self.input_scale
-        else:
-            x = self.normalise(x)
+        shift, divisor = (None, None) if is_normalised else (self.input_shift, self.input_scale)
         knots, coefficients, bias = splines.knots, splines.coefficients, splines.bias
         _, degree = spline_sizes(knots, coefficients)
         return scaled_edges(
